@@ -94,12 +94,11 @@ class Bench:
 
     def to_vlnn(self, tensor: Tensor) -> Any:
         """A copy that vlnn owns; H x W x C x N if it has four dimensions."""
-        host = tensor.detach().to("cpu", copy=True).numpy()
-        host = host.transpose(2, 3, 1, 0) if host.ndim == 4 else host
-        return vlnn.gpuArray(host) if self.on_gpu else host
+        tensor = tensor.detach().permute(2, 3, 1, 0) if tensor.ndim == 4 else tensor.detach()
+        return vlnn.from_dlpack(tensor).copy() if self.on_gpu else tensor.clone().numpy()
 
     def to_torch(self, array: Any) -> Tensor:
-        tensor = torch.from_numpy(vlnn.gather(array)).to(self.torch_device)
+        tensor = torch.from_dlpack(array).clone()
         return tensor.permute(3, 2, 0, 1) if tensor.ndim == 4 else tensor
 
     def wait(self) -> None:
