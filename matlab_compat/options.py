@@ -37,7 +37,7 @@ class _Parser:
         self, defaults: Mapping[str, Any], args: Any, prefix: str
     ) -> tuple[Struct, list[tuple[str, Any]]]:
         result, rest = _copy(defaults), []
-        for name, value in _pairs(args):
+        for name, value in named_values(args):
             head, *inner = name.split(".")
             field = _field(result, head)
             if field not in result and not self._merge:
@@ -84,7 +84,8 @@ def _field(fields: Struct, name: str) -> str:
     return name
 
 
-def _pairs(args: Any) -> Iterator[tuple[str, Any]]:
+def named_values(args: Any) -> Iterator[tuple[str, Any]]:
+    """Those of a struct, or of a list of name-value pairs and structs."""
     items = iter(args if isinstance(args, list | tuple) else [] if args is None else [args])
     missing = object()
     for item in items:

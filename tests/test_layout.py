@@ -47,7 +47,7 @@ def test_a_part_imports_only_from_those_below_it(part):
             top, other, *_ = [*name.split("."), "the whole package"]
             if top == "vlnn" and other != part and DEPTH.get(other, -1) <= DEPTH[part]:
                 upward.add((path.relative_to(package).as_posix(), other))
-    assert upward <= LATE
+    assert upward == (LATE if part == "dagnn" else set())
 
 
 def test_every_part_is_in_the_list():

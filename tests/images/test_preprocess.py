@@ -6,7 +6,7 @@ from PIL import Image
 import vlnn
 from matlab_compat import imresize, imwrite, rgb2gray
 from vlnn import dagnn, preprocess
-from vlnn.images.meta import class_names
+from vlnn.dagnn.meta import class_names
 
 pytestmark = pytest.mark.filterwarnings("error")
 

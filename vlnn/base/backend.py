@@ -59,8 +59,6 @@ class Meter(Protocol):
 
 
 class Backend(Protocol):
-    name: str
-
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array: ...
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array: ...

@@ -134,14 +134,20 @@ def warn(message: str) -> None:
     warnings.warn(where + message, VlnnWarning, stacklevel=2)
 
 
+def listed(items: Iterable[str], most: int = 20) -> str:
+    """With commas, and a count in the place of those beyond `most`."""
+    texts = list(items)
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
+
+
 def suggest(name: str, valid: Iterable[str], most: int = 20) -> str:
     """The end of a message about a misspelt name: the nearest valid one, then the list."""
     names = list(valid)
     by_lower = {known.lower(): known for known in names}
     nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1)
     guess = f"Did you mean {by_lower[nearest[0]]!r}? " if nearest else ""
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return f"{guess}Valid: {', '.join(map(repr, names[:most])) or 'none'}{rest}."
+    return f"{guess}Valid: {listed(map(repr, names), most) or 'none'}."
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

@@ -12,13 +12,15 @@ from vlnn.base.errors import ArgumentError, Error
 from vlnn.cuda.device import gpu_available, gpuDevice
 
 
-def add_device_argument(parser: argparse.ArgumentParser) -> None:
+def add_device_argument(
+    parser: argparse.ArgumentParser, auto: str = "the GPU if there is one"
+) -> None:
     parser.add_argument(
         "--device",
         type=str.lower,
         choices=["auto", "cpu", "gpu"],
         default="auto",
-        help="auto, the default, takes the GPU if there is one",
+        help=f"auto, the default, takes {auto}",
     )
 
 

@@ -26,9 +26,9 @@ from vlnn.dagnn.ends import first_input, float_type
 from vlnn.export.onnx.model import Exported, export_onnx
 from vlnn.export.onnx.runtime import run_onnx
 from vlnn.formats import save
-from vlnn.images.meta import with_meta
 from vlnn.images.preprocess import Preprocessing
 from vlnn.ops.shapes import four
+from vlnn.simplenn.chain import with_meta
 
 _TOLERANCE = 1e-3  # of the largest value: far above rounding, far below a wrong layer
 _OPTIONS = {

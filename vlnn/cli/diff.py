@@ -36,7 +36,7 @@ from vlnn.debug.replaying import missing_code, staged
 from vlnn.debug.saved import holds_results
 from vlnn.debug.tracefile import is_trace
 from vlnn.formats import load, read_variables
-from vlnn.images.meta import with_meta
+from vlnn.simplenn.chain import with_meta
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,8 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mode", type=str.lower, choices=["normal", "test"], help="the network's mode")
     add("--tolerance", type=float, help="the largest relative error that counts as rounding")
     add("--table", action="store_true", help="list the error of every tensor")
-    add("--network", metavar="NAME", help="the variable to load, in a file with several networks")
-    common.add_import_argument(parser)
+    models.add_loading_arguments(parser)
 
 
 def execute(args: argparse.Namespace) -> int:

@@ -17,13 +17,14 @@ from vlnn.base.errors import Error, warn
 from vlnn.cli import models
 from vlnn.cli.terminal import SUCCESS, say, say_fields, say_json
 from vlnn.dagnn import DagNN, registry
-from vlnn.dagnn.analysis import Summary, in_order, summaries
+from vlnn.dagnn.analysis import Summary, in_order, summaries, weight_count
 from vlnn.dagnn.arrays import UNKNOWN, Size, is_known
 from vlnn.dagnn.ends import first_input, float_type, inference
+from vlnn.dagnn.meta import class_names
 from vlnn.dagnn.text import Rows, amount, brief_dims, dims, tables
 from vlnn.footprint.memory import predict_memory
-from vlnn.images.meta import class_names, with_meta
 from vlnn.images.preprocess import Preprocessing
+from vlnn.simplenn.chain import with_meta
 
 _CLASSES_SHOWN = 5
 
@@ -50,7 +51,7 @@ def _layers(net: DagNN, sizes: dict[str, Size], strict: bool) -> tuple[list[Summ
         warn(f"sizes are left out, since they do not fit with {tried}: {error}")
     rows = []
     for layer in in_order(net):
-        count = sum(getattr(param.value, "size", 0) for param in net.params[layer.params])
+        count = weight_count(net.params[layer.params])
         outputs = [UNKNOWN] * len(layer.outputs)
         rows.append(Summary(layer, registry.type_name(layer.block), outputs, count, math.nan))
     return rows, False
@@ -83,7 +84,7 @@ def _describe(loaded: Any, net: DagNN, given: dict[str, tuple[int, ...]]) -> dic
         "inputs": net.getInputs(),
         "outputs": net.getOutputs(),
         "input_sizes": sizes if fitting else {},
-        "parameters": sum(getattr(param.value, "size", 0) for param in net.params),
+        "parameters": weight_count(net.params),
         "multiply_adds": sum(row.multiply_adds for row in reached) if reached else math.nan,
         "peak_memory": _peaks(net, sizes) if fitting and is_known(*sizes.values()) else {},
         "preprocessing": Preprocessing.of(net, image, strict=False).describe(),

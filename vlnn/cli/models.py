@@ -14,8 +14,8 @@ from vlnn.dagnn import DagNN
 from vlnn.dagnn.analysis import var_sizes
 from vlnn.dagnn.arrays import Size
 from vlnn.dagnn.ends import first_input, inference
+from vlnn.dagnn.meta import recorded_size
 from vlnn.formats import load
-from vlnn.images.meta import recorded_size
 from vlnn.images.preprocess import Preprocessing
 
 _SIDES_TO_TRY = (224, 256, 512, 128, 96, *range(64, 0, -1))
@@ -23,6 +23,10 @@ _SIDES_TO_TRY = (224, 256, 512, 128, 96, *range(64, 0, -1))
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", type=path, help="a MatConvNet .mat file")
+    add_loading_arguments(parser)
+
+
+def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--network", metavar="NAME", help="the variable to load, in a file with several networks"
     )

@@ -26,13 +26,7 @@ from vlnn.debug import Capture, Failure, Replay, minimal, replay
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("capture", type=models.path, metavar="FILE", help="a capture")
-    add(
-        "--device",
-        type=str.lower,
-        choices=["auto", "cpu", "gpu"],
-        default="auto",
-        help="auto, the default, takes the one that failed, or the CPU if there is no GPU",
-    )
+    common.add_device_argument(parser, "the one that failed, or the CPU if there is no GPU")
     add(
         "--checks",
         type=str.lower,

@@ -27,9 +27,10 @@ from vlnn.cli.results import Archive, Folder, top_classes
 from vlnn.cli.terminal import FAILURE, SUCCESS, complain, say, say_json
 from vlnn.dagnn import DagNN
 from vlnn.dagnn.ends import first_input, inference, outputs_before
+from vlnn.dagnn.meta import class_names
 from vlnn.dagnn.text import dims
-from vlnn.images.meta import class_names, with_meta
 from vlnn.images.preprocess import Preprocessing
+from vlnn.simplenn.chain import with_meta
 
 Record = dict[str, Any]
 

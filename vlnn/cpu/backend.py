@@ -30,7 +30,6 @@ __all__ = [
     "lrn_backward",
     "lrn_forward",
     "meter",
-    "name",
     "pool_backward",
     "pool_forward",
     "relu_backward",
@@ -40,8 +39,6 @@ __all__ = [
     "softmax_forward",
     "zeros",
 ]
-
-name = "cpu"
 
 
 def run_checked(

@@ -11,7 +11,7 @@ from vlnn.base.errors import ArgumentError, GraphError
 from vlnn.dagnn import checks, options, registry
 from vlnn.dagnn.arrays import UNKNOWN, Size, is_array, size_of
 from vlnn.dagnn.layer import field, irregular_field, is_stock, no_field, same_pixel
-from vlnn.dagnn.records import ByName, Connection
+from vlnn.dagnn.records import ByName, Connection, Parameter
 
 if TYPE_CHECKING:
     from vlnn.dagnn.graph import Graph
@@ -109,6 +109,10 @@ def _merged(a: Struct, b: Struct) -> Struct:
     return field(size, a.stride, [(low[k] + high[k]) / 2 for k in (0, 1)])
 
 
+def weight_count(params: Iterable[Parameter]) -> int:
+    return sum(getattr(param.value, "size", 0) for param in params)
+
+
 class Summary(NamedTuple):
     """A layer in figures. Sizes and operations are NaN where they cannot be known."""
 
@@ -125,7 +129,7 @@ def summaries(net: Graph, input_sizes: Mapping[str, Any]) -> list[Summary]:
     counted: set[str] = set()
     rows = []
     for layer in in_order(net):
-        fresh = [net.params[name].value for name in set(layer.params) - counted]
+        fresh = net.params[list(set(layer.params) - counted)]
         counted.update(layer.params)
         outputs = sizes[layer.outputs]
         rows.append(
@@ -133,7 +137,7 @@ def summaries(net: Graph, input_sizes: Mapping[str, Any]) -> list[Summary]:
                 layer,
                 registry.type_name(layer.block),
                 outputs,
-                sum(getattr(value, "size", 0) for value in fresh),
+                weight_count(fresh),
                 layer.block._operations(sizes[layer.inputs], outputs),
             )
         )

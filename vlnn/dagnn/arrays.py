@@ -45,6 +45,10 @@ def on_gpu(value: Any) -> bool:
     return value.device == "gpu" if type(value) is Freed else isinstance(value, gpuArray)
 
 
+def device_of(value: Any) -> str:
+    return "gpu" if on_gpu(value) else "cpu"
+
+
 def spec_of(value: Any) -> Spec | None:
     if isinstance(value, np.ndarray | gpuArray | Freed | np.generic):
         return Spec(value.shape, value.dtype, "gpu" if on_gpu(value) else "cpu")

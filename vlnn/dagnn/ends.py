@@ -11,6 +11,7 @@ from vlnn.dagnn import DagNN
 from vlnn.dagnn.analysis import in_order, layers_for
 from vlnn.dagnn.graph import Names, as_names
 from vlnn.dagnn.records import Connection
+from vlnn.ops.shapes import four
 
 _KEEP_CHANNELS = (dagnn.DropOut, dagnn.LRN, dagnn.Pooling, dagnn.ReLU, dagnn.Scale, dagnn.Sigmoid)
 
@@ -36,7 +37,7 @@ def input_channels(net: DagNN, name: str) -> int | None:
         elif weights is not None and isinstance(layer.block, dagnn.BatchNorm):
             return weights.size
         elif weights is not None and isinstance(layer.block, dagnn.Conv | dagnn.ConvTranspose):
-            return (*weights.shape, 1, 1, 1)[2 if isinstance(layer.block, dagnn.Conv) else 3]
+            return four(weights.shape)[2 if isinstance(layer.block, dagnn.Conv) else 3]
     return None
 
 

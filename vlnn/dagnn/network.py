@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import importlib
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from matlab_compat import Struct
 from vlnn.base.errors import ArgumentError, suggest
+from vlnn.base.files import PathName, checked_path
 from vlnn.cuda.device import gpu
 from vlnn.dagnn import analysis, arrays, checks, printing
 from vlnn.dagnn.arrays import Size
@@ -191,7 +190,7 @@ class DagNN(Graph):
         parameters: Names | None = None,
         memory: bool = True,
         dependencies: bool = False,
-        figurePath: str | Path | None = None,
+        figurePath: PathName | None = None,
         maxNumColumns: int | None = None,
         nargout: int = 0,
     ) -> str:
@@ -214,7 +213,7 @@ class DagNN(Graph):
             )
             text = tables(printing.network_tables(self, sizes, chosen), format)
         if figurePath is not None:
-            printing.draw(text, Path(figurePath))
+            printing.draw(text, checked_path(figurePath, "figurePath"))
         if nargout or figurePath is not None:
             return text
         print(text, end="")
@@ -244,12 +243,16 @@ class DagNN(Graph):
 
     def saveobj(self) -> Struct:
         """The struct that MatConvNet's `saveobj` gives."""
-        return importlib.import_module("vlnn.formats").dagnn_to_struct(self)
+        from vlnn.formats import dagnn_to_struct  # it builds on this module
+
+        return dagnn_to_struct(self)
 
     @staticmethod
     def loadobj(source: Any) -> DagNN:
         """A DagNN from a file's path, a struct as `saveobj` gives it, or a SimpleNN."""
-        return importlib.import_module("vlnn.formats").dagnn_from(source)
+        from vlnn.formats import dagnn_from  # it builds on this module
+
+        return dagnn_from(source)
 
     @staticmethod
     @matlab_options

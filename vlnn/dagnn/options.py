@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+import matlab_compat.options
 from vlnn.base.errors import ArgumentError, suggest
 from vlnn.base.settings import settings
 from vlnn.cuda.array import gpuArray
@@ -159,18 +160,10 @@ def as_keywords(
     owner: str, pairs: Sequence[Any], keywords: Mapping[str, Any], valid: Collection[str]
 ) -> dict[str, Any]:
     """MATLAB's names and values, or structs of them, in any letter case. No `valid` allows all."""
-    given: list[tuple[str, Any]] = []
-    items = iter(pairs)
-    for item in items:
-        if isinstance(item, Mapping):
-            given += [(name, item[name]) for name in item]
-        elif isinstance(item, str) and (value := next(items, items)) is not items:
-            given.append((item, value))
-        else:
-            found = f"{item!r} with no value" if isinstance(item, str) else type(item).__name__
-            raise ArgumentError(
-                f"{owner} expected the name of an option and its value; got {found}"
-            )
+    try:
+        given = list(matlab_compat.options.named_values(pairs))
+    except matlab_compat.ArgumentError as error:
+        raise ArgumentError(f"{owner}: {error}") from None
     by_lower = {name.lower(): name for name in valid}
     named = {}
     for field, value in [*given, *keywords.items()]:

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from matlab_compat.atomic import replacing
-from vlnn.base.errors import ArgumentError, MissingDependencyError, ModelFileError, suggest
+from vlnn.base.errors import ArgumentError, MissingDependencyError, ModelFileError, listed, suggest
+from vlnn.base.files import write_bytes
 from vlnn.dagnn import registry
+from vlnn.dagnn.analysis import weight_count
 from vlnn.dagnn.arrays import Size, describe, is_known
 from vlnn.dagnn.records import ByName, Connection
 from vlnn.dagnn.text import Rows, amount, brief_dims, dims, html_table, inert
@@ -126,20 +127,15 @@ def draw(source: str, path: Path) -> None:
         raise ArgumentError(
             f"cannot draw a {suffix!r} file. {suggest(suffix, [*_FIGURES, '.dot'])}"
         )
-    try:
-        with replacing(path) as temporary:
-            temporary.write_bytes(picture)
-    except OSError as error:
-        raise ModelFileError(f"cannot write {path}: {error.strerror or error}") from error
+    write_bytes(path, picture)
 
 
 def _few(names: list[str]) -> str:
-    more = f" and {len(names) - 6} more" if len(names) > 6 else ""
-    return ", ".join(map(inert, names[:6])) + more
+    return listed(map(inert, names), most=6)
 
 
 def headline(net: DagNN) -> str:
-    count = sum(getattr(param.value, "size", 0) for param in net.params)
+    count = weight_count(net.params)
     parts = [f"{len(net.layers)} layers, {count:,} weights, {net.mode} mode, {net.device.upper()}"]
     if net.layers:
         parts.append(f"{_few(net.getInputs())} -> {_few(net.getOutputs())}")

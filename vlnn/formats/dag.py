@@ -11,12 +11,12 @@ from vlnn.dagnn import registry
 from vlnn.dagnn.arrays import moved
 from vlnn.dagnn.network import DagNN
 from vlnn.formats import fields
+from vlnn.simplenn.tidy import OLD_META
 
 # Kept by the network itself, so a file's copies would go stale.
 _DERIVED = {"fanin", "fanout", "inputIndexes", "outputIndexes", "paramIndexes"}
 _DERIVED |= {"forwardTime", "backwardTime", "der"}
 _SWITCHES = ("conserveMemory", "accumulateParamDers")
-_OLD_META = ("normalization", "classes")
 _LAYER_FIELDS = ("name", "type", "inputs", "outputs", "params", "block")
 _PARAM_FIELDS = ("name", "value", "learningRate", "weightDecay", "trainMethod")
 
@@ -33,7 +33,7 @@ def from_struct(struct: Struct, complete: bool = False) -> DagNN:
             net.vars[name].precious = bool(np.any(_number(entry, "precious", False, name)))
             net.vars[name].extra = _unknown(entry)
     net.meta = fields.struct_of(rest.pop("meta", None), "meta")
-    net.meta |= {name: rest.pop(name) for name in _OLD_META if name in rest}
+    net.meta |= {name: rest.pop(name) for name in OLD_META if name in rest}
     for name in _SWITCHES:
         setattr(net, name, bool(np.any(_number(rest, name, getattr(net, name), "net"))))
     if isinstance(rest.get("mode"), str):

@@ -10,6 +10,7 @@ from matlab_compat import Cell, FunctionHandle, LazyArray, MatlabObject, Struct,
 from vlnn.base.errors import ModelFileError, warn
 from vlnn.cuda.array import gather, gpuArray
 from vlnn.ops import data
+from vlnn.ops.shapes import text
 
 
 def is_empty(value: Any) -> bool:
@@ -76,7 +77,7 @@ def describe(value: Any) -> str:
         return f"a struct with the fields {list(value)[:8]}"
     if isinstance(value, MatlabObject):
         return f"an object of class {value.class_name!r}"
-    size = "x".join(map(str, getattr(value, "shape", ()) or (1, 1)))
+    size = text(getattr(value, "shape", ()))
     if isinstance(value, list):
         return f"a {size} {'struct array' if isinstance(value, StructArray) else 'cell'}"
     if hasattr(value, "dtype"):

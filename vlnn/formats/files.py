@@ -10,11 +10,10 @@ from typing import Any
 import matlab_compat
 from matlab_compat import Struct
 from vlnn.base.errors import ArgumentError, Error, ModelFileError
+from vlnn.base.files import PathName
 from vlnn.dagnn.network import DagNN
 from vlnn.formats.fields import for_matlab
 from vlnn.formats.structs import from_struct, to_struct
-
-PathName = str | os.PathLike[str]
 
 
 def load(path: PathName, variable: str | None = None) -> Any:

@@ -4,11 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from matlab_compat import Struct
-from vlnn.base.errors import ModelFileError
+from vlnn.base.errors import ModelFileError, listed
 from vlnn.formats.fields import describe, is_empty, items_of, opened
 
 _DEEPEST = 6
-_MOST_LISTED = 20
 _SURE_SIGNS = {"conv", "convt", "pool", "relu", "bnorm", "sigmoid", "softmax", "softmaxloss", "lrn"}
 
 
@@ -34,13 +33,13 @@ def find_network(variables: Mapping[str, Any], variable: str | None = None) -> S
             f"{place!r} ({len(items_of(net.layers))} layers)" for place, net in found.items()
         ]
         raise ModelFileError(
-            f"it holds {len(found)} networks: {_listing(choices)}. Pick one, as in "
+            f"it holds {len(found)} networks: {listed(choices)}. Pick one, as in "
             f"vlnn.load(path, variable={next(iter(found))!r})"
         )
     contents = [f"{name!r} ({describe(variables[name])})" for name in variables]
     raise ModelFileError(
         f"it holds no network{f' in {variable!r}' if variable else ''}. It has "
-        f"{_listing(contents) or 'no variables'}. matlab_compat.loadmat reads any MAT-file"
+        f"{listed(contents) or 'no variables'}. matlab_compat.loadmat reads any MAT-file"
     )
 
 
@@ -97,8 +96,3 @@ def _layer_structs(layers: Any) -> Iterator[Mapping[str, Any]]:
 
 def _lies_in(place: str, variable: str | None) -> bool:
     return variable in (None, place) or place.startswith((f"{variable}.", f"{variable}["))
-
-
-def _listing(entries: list[str]) -> str:
-    rest = len(entries) - _MOST_LISTED
-    return ", ".join(entries[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")

@@ -7,9 +7,8 @@ import numpy as np
 
 from matlab_compat import Cell, Struct
 from vlnn.formats import fields
-from vlnn.simplenn.tidy import vl_simplenn_tidy
+from vlnn.simplenn.tidy import OLD_WEIGHTS, vl_simplenn_tidy
 
-_OLD_WEIGHTS = ("filters", "biases")
 _CELLS = ("weights", "momentum", "opts")
 # MatConvNet's ops insist on doubles for these.
 _DOUBLE_ROWS = {"pad", "stride", "dilate", "pool", "crop", "upsample", "numGroups", "param"}
@@ -32,7 +31,7 @@ def _normalise(layer: Struct, place: str) -> None:
     if "weights" in layer:
         items = enumerate(fields.items_of(layer["weights"]))
         layer["weights"] = [fields.weights_of(w, f"{place}.weights[{k}]") for k, w in items]
-    for name in _OLD_WEIGHTS:
+    for name in OLD_WEIGHTS:
         if name in layer and "weights" not in layer:
             layer[name] = fields.weights_of(layer[name], f"{place}.{name}")
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from vlnn.base.backend import Array
 from vlnn.base.errors import ArgumentError, ModelFileError, warn
+from vlnn.base.files import PathName
 from vlnn.base.random import host_generator
 from vlnn.cuda.array import gpuArray
-from vlnn.images.pixels import FileName, as_levels, read_colours
+from vlnn.images.pixels import as_levels, read_colours
 from vlnn.images.transform import Transform
 from vlnn.ops.calling import Flag, matlab_options
 from vlnn.ops.options import Numbers, number
@@ -87,7 +88,7 @@ def _names(files: Any) -> list[str]:
 
 @matlab_options
 def vl_imreadjpeg(
-    files: Iterable[FileName],
+    files: Iterable[PathName],
     *,
     numThreads: int = 1,
     prefetch: Flag = False,

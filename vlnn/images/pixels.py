@@ -1,19 +1,16 @@
 """Images of any depth and colour mode, as H x W x C floats."""
 
-import os
-
 import numpy as np
 
 from matlab_compat.errors import ImageFileError
 from matlab_compat.images.read import read_picture
 from vlnn.base.errors import ModelFileError
-
-FileName = str | os.PathLike[str]
+from vlnn.base.files import PathName
 
 _WHITE = {"bool": 1, "uint8": 255, "uint16": 65535}
 
 
-def read_colours(file: FileName, upright: bool) -> np.ndarray:
+def read_colours(file: PathName, upright: bool) -> np.ndarray:
     """A file's grey or RGB samples. Alpha is dropped, as MATLAB's `imread` drops it."""
     try:
         return read_picture(file, true_colour=True, upright=upright).pixels

@@ -17,10 +17,11 @@ from vlnn.cuda.array import gather, gpuArray
 from vlnn.dagnn import DagNN
 from vlnn.dagnn.analysis import var_sizes
 from vlnn.dagnn.ends import first_input, float_type, inference, input_channels
+from vlnn.dagnn.meta import image_size, lookup, recorded_size
 from vlnn.dagnn.text import dims
-from vlnn.images.meta import image_size, lookup, recorded_size, with_meta
 from vlnn.images.pixels import as_levels, has_known_white, read_colours
 from vlnn.ops.options import choice, counted, numbers, pair, positive, switch
+from vlnn.simplenn.chain import with_meta
 
 
 def _per_pixel(value: Any, name: str, channels: int | None) -> np.ndarray | None:
@@ -183,10 +184,13 @@ class Preprocessing:
                 "to expect 0 to 1. Nothing was rescaled: divide by 255, or set white to 1."
             )
 
+    def _uncropped_size(self) -> np.ndarray:
+        return np.floor(np.divide(self.size, self.crop) + 0.5)
+
     def _resized(self, levels: np.ndarray) -> np.ndarray:
         if self.size in ((), levels.shape[:2]):
             return levels
-        whole = np.floor(np.divide(self.size, self.crop) + 0.5)
+        whole = self._uncropped_size()
         if self.keep_aspect:
             whole = np.floor(np.max(whole / levels.shape[:2]) * np.array(levels.shape[:2]) + 0.5)
         top, left = (whole.astype(int) - self.size) // 2
@@ -202,8 +206,9 @@ class Preprocessing:
         steps = []
         if self.size:
             manner = "keeping the aspect ratio" if self.keep_aspect else "stretching"
-            whole = np.floor(np.divide(self.size, self.crop) + 0.5)
-            steps.append(f"resize to {dims(whole)} ({self.interpolation}, {manner})")
+            steps.append(
+                f"resize to {dims(self._uncropped_size())} ({self.interpolation}, {manner})"
+            )
             if self.keep_aspect or min(self.crop) < 1:
                 steps.append(f"crop the central {dims(self.size)}")
         statistics = {"subtract": self.average, "divide by": self.deviation} if centring else {}

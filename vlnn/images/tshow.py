@@ -11,6 +11,7 @@ from vlnn.base.errors import ShapeError, require
 from vlnn.cuda.array import gather
 from vlnn.ops.calling import matlab_options
 from vlnn.ops.options import positive
+from vlnn.ops.shapes import four
 
 
 def _best_rows(count: int, tile_ratio: float, wanted_ratio: float) -> int:
@@ -49,7 +50,7 @@ def vl_tshow(
         raise ShapeError(
             f"vl_tshow takes real numbers in 1 to 4 dimensions; got {values.dtype} {values.shape}"
         )
-    height, width, channels, images = (*values.shape, 1, 1, 1, 1)[:4]
+    height, width, channels, images = four(values.shape)
 
     rows = channels
     by_default = optimizeAR is None or not np.size(optimizeAR)

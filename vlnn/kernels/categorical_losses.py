@@ -49,7 +49,7 @@ def _softmax_log(x: Array, pixel: Pixel, score: Real) -> Real:
 
 
 @register_jitable
-def _rank(x: Array, pixel: Pixel, true: int) -> int:
+def rank_of(x: Array, pixel: Pixel, true: int) -> int:
     """How many channels come before `true` in MATLAB's descending sort: stable, and NaN first."""
     n, h, w = pixel
     own, ahead = x[n, h, w, true], 0
@@ -76,7 +76,7 @@ def _loss(kind: int, top_k: float, x: Array, pixel: Pixel, true: int) -> Real:
         return 1 - margin if margin < 1 else 0.0
     if kind == CLASS_ERROR:
         return 0.0 if max(_best(x, pixel, -1)[0], 0) == true else 1.0
-    return 0.0 if _rank(x, pixel, true) < top_k else 1.0
+    return 0.0 if rank_of(x, pixel, true) < top_k else 1.0
 
 
 def forward(

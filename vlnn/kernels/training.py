@@ -8,7 +8,7 @@ import math
 from numba.extending import register_jitable
 
 from vlnn.base.backend import Array, Span
-from vlnn.kernels.categorical_losses import _rank
+from vlnn.kernels.categorical_losses import rank_of
 from vlnn.kernels.helpers import Real, broadcast_at, unravel_pixel
 
 Vectors = tuple[Array, ...]
@@ -79,6 +79,6 @@ def class_errors(span: Span, x: Array, labels: Array, errors: Array) -> None:
             mass = broadcast_at(labels, n, h, w, 1) if labels.shape[3] == 2 else x.dtype.type(1)
         rank = 5
         if 1 <= label <= classes and label == int(label):
-            rank = _rank(x, (n, h, w), int(label) - 1)
+            rank = rank_of(x, (n, h, w), int(label) - 1)
         errors[0, i] = mass if rank >= 1 else 0
         errors[1, i] = mass if rank >= 5 else 0

@@ -9,6 +9,7 @@ import numpy as np
 from vlnn.base.errors import GraphError
 from vlnn.dagnn import arrays, blocks, checks, options, registry
 from vlnn.dagnn.layer import Layer
+from vlnn.dagnn.meta import lookup
 from vlnn.dagnn.network import DagNN
 from vlnn.dagnn.records import ByName
 from vlnn.ops.data import is_empty
@@ -101,8 +102,8 @@ class Chain:
                 for position, name in link.weights.items():
                     net.params[name].value = weights[position]
             block = connection.block
-            precious = has(layer, "precious") and bool(layer["precious"])
-            net.vars[connection.outputs[0]].precious = precious or isinstance(block, blocks.Loss)
+            precious = _is_precious(layer) or isinstance(block, blocks.Loss)
+            net.vars[connection.outputs[0]].precious = precious
             if isinstance(block, Callables):
                 block.bind(layer)
         net._device = "gpu" if any(arrays.on_gpu(param.value) for param in net.params) else "cpu"
@@ -121,6 +122,10 @@ class Chain:
 
 def has(layer: Fields, field: str) -> bool:
     return field in layer and not is_empty(layer[field])
+
+
+def _is_precious(layer: Fields) -> bool:
+    return has(layer, "precious") and bool(layer["precious"])
 
 
 def _unused(name: str, taken: ByName[Any]) -> str:
@@ -206,6 +211,16 @@ def as_dagnn(net: Any) -> DagNN:
     return chain.net
 
 
+def with_meta(net: Any) -> DagNN:
+    """Either kind of network as a DagNN that shares its weights and has its other fields."""
+    dag = as_dagnn(net)
+    if dag is not net and isinstance(net, Mapping):
+        dag.extra = {name: net[name] for name in net if name != "layers"}
+        # Old networks keep what is now in `meta` beside their layers.
+        dag.meta = dag.extra.get("meta", dag.extra)
+    return dag
+
+
 def to_dagnn(simple: Fields, canonical_names: bool) -> DagNN:
     """`DagNN.fromSimpleNN`."""
     tidy = vl_simplenn_tidy(simple)
@@ -215,9 +230,7 @@ def to_dagnn(simple: Fields, canonical_names: bool) -> DagNN:
     for layer, link, connection in zip(tidy["layers"], chain.links, net.layers, strict=True):
         if type(connection.block) is blocks.SoftMaxLoss:
             connection.block = blocks.Loss()
-        net.vars[connection.outputs[0]].precious = has(layer, "precious") and bool(
-            layer["precious"]
-        )
+        net.vars[connection.outputs[0]].precious = _is_precious(layer)
         _copy_rates(net, layer, link)
     for param in net.params:
         param.value = copy.deepcopy(arrays.moved(param.value, "cpu"))
@@ -227,8 +240,8 @@ def to_dagnn(simple: Fields, canonical_names: bool) -> DagNN:
     net.rebuild()
     if canonical_names:
         _rename_canonically(net)
-    described = net.meta["inputs"] if isinstance(net.meta, dict) and "inputs" in net.meta else None
-    described = described[0] if isinstance(described, list) and described else described
+    described = lookup(net.meta, "inputs")
+    described = described[0] if isinstance(described, list) else described
     if isinstance(described, dict) and net.layers:
         described["name"] = net.layers[0].inputs[0]
     return net

@@ -23,10 +23,7 @@ class Callables(Layer):
     _calls_user_code = True
     _saved_type = "custom"
 
-    def __init__(self) -> None:
-        self._extra = {}
-
-    def bind(self, layer: Mapping[str, Any] | None) -> None:
+    def bind(self, layer: Mapping[str, Any]) -> None:
         self._leftovers.layer = layer
 
     def __getstate__(self) -> dict[str, Any]:

@@ -9,11 +9,11 @@ import numpy as np
 from matlab_compat import Struct
 from vlnn.base.errors import ArgumentError, GraphError
 from vlnn.cuda.device import gpu
-from vlnn.dagnn import arrays, options
+from vlnn.dagnn import arrays, blocks, options
 from vlnn.dagnn.hooks import pass_hooks_on
 from vlnn.ops.data import is_empty
 
-_LRN = {"param": (5, 1, 0.0001 / 5, 0.75)}
+_LRN = {"param": tuple(blocks.LRN.param)}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "conv": {"pad": 0, "stride": 1, "dilate": 1, "opts": []},
     "convt": {"crop": 0, "upsample": 1, "numGroups": 1, "opts": []},
@@ -31,9 +31,10 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "bnorm": {"epsilon": 1e-5},
 }
-_OLD_WEIGHTS = ("filters", "biases")
+OLD_META = ("classes", "normalization")  # once beside the layers
+OLD_WEIGHTS = ("filters", "biases")
 _WITH_OLD_WEIGHTS = ("conv", "convt", "bnorm")
-_MOVED = (*_OLD_WEIGHTS, "filtersMomentum", "biasesMomentum", "weights", "momentum")
+_MOVED = (*OLD_WEIGHTS, "filtersMomentum", "biasesMomentum", "weights", "momentum")
 
 
 def layers_of(net: Any) -> list[Mapping[str, Any]]:
@@ -61,7 +62,7 @@ def weights_of(layer: Mapping[str, Any]) -> list[Any]:
             return list(weights.flat)
         return [] if is_empty(weights) else [weights]
     if layer["type"] in _WITH_OLD_WEIGHTS and "filters" in layer:
-        return [layer[name] if name in layer else None for name in _OLD_WEIGHTS]  # noqa: SIM401
+        return [layer[name] if name in layer else None for name in OLD_WEIGHTS]  # noqa: SIM401
     return []
 
 
@@ -88,14 +89,14 @@ def _tidy_layer(old: Mapping[str, Any], index: int) -> Struct:
         return layer
     weights = weights_of(layer)
     if "weights" not in layer and weights:
-        for name in _OLD_WEIGHTS:
+        for name in OLD_WEIGHTS:
             dict.pop(layer, name, None)
     if layer["type"] in ("conv", "convt") and len(weights) == 1:
         weights.append(None)
-    weights = [arrays.moved(w, "gpu" if arrays.on_gpu(w) else "cpu") for w in weights]
+    weights = [arrays.moved(w, arrays.device_of(w)) for w in weights]
     if layer["type"] == "bnorm" and len(weights) == 2 and arrays.is_array(gain := weights[0]):
         moments = np.zeros((gain.size, 2), gain.dtype)
-        weights.append(arrays.moved(moments, "gpu" if arrays.on_gpu(gain) else "cpu"))
+        weights.append(arrays.moved(moments, arrays.device_of(gain)))
     layer["weights"] = weights
     layer["name"] = name_of(layer, index)
     for name, default in ({"precious": False} | DEFAULTS.get(layer["type"], {})).items():
@@ -114,7 +115,7 @@ def _tidy_meta(net: Struct) -> Any:
     if not (isinstance(meta, Mapping) or is_empty(meta)):
         return meta
     meta = Struct(meta if isinstance(meta, Mapping) else ())
-    for name in ("classes", "normalization"):
+    for name in OLD_META:
         if name in net:
             meta[name] = dict.pop(net, name)
     old = dict.get(meta, "normalization")

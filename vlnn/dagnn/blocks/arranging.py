@@ -194,15 +194,19 @@ class Reshape(Reshaping):
 
     shape = option(_caffe_shape, None)
 
-    def _output_sizes(self, inputs: Sequence[Size], params: ParamSizes) -> list[Size]:
-        x, shape = inputs[0], self.shape[:3]
+    def _image_shape(self) -> list[int]:
+        shape = self.shape[:3]
         if len(shape) == 2:
             shape.append(1 if -1 in shape else -1)
         if len(shape) != 3 or shape.count(-1) > 1 or min(shape) < -1:
             raise ArgumentError(
                 f"shape must have 2 or 3 sizes, at most one of them -1; got {shape}"
             )
-        sizes = [size or own for size, own in zip(shape, x, strict=False)]
+        return shape
+
+    def _output_sizes(self, inputs: Sequence[Size], params: ParamSizes) -> list[Size]:
+        x = inputs[0]
+        sizes = [size or own for size, own in zip(self._image_shape(), x, strict=False)]
         count, fixed = math.prod(x[:3]), math.prod(size for size in sizes if size != -1)
         rest = count // fixed if is_known((count, fixed)) else math.nan
         sizes = [rest if size == -1 else size for size in sizes]

@@ -21,9 +21,7 @@ from vlnn.ops.labels import BINARY, LabelRule, categorical, check_labels
 from vlnn.ops.losses import vl_nnloss, vl_nnpdist, vl_nnsoftmaxloss
 from vlnn.ops.options import choice, numbers
 from vlnn.ops.parallel import sum_to
-from vlnn.ops.shapes import difference_shape, four, label_shape
-
-_SCALAR = (1, 1, 1, 1)
+from vlnn.ops.shapes import ONE, difference_shape, four, label_shape
 
 
 def _check_on_host(op: str, labels: np.ndarray, rule: LabelRule) -> None:
@@ -61,7 +59,7 @@ class Loss(Layer):
         kind = LOSSES.get(self.loss.lower())
         if kind is not None and type(self) is Loss and is_known(*inputs):
             label_shape(inputs[0], inputs[1], per_score=kind in BINARY_LOSSES)
-        return [_SCALAR]
+        return [ONE]
 
     def _check_choices(self) -> None:
         if type(self) is Loss:
@@ -194,7 +192,7 @@ class PDist(Loss):
 
     def _output_sizes(self, inputs: Sequence[Size], params: ParamSizes) -> list[Size]:
         x = difference_shape(inputs[0], inputs[1]) if is_known(*inputs[:2]) else inputs[0]
-        return [_SCALAR if self.aggregate else (x[0], x[1], 1, x[3])]
+        return [ONE if self.aggregate else (x[0], x[1], 1, x[3])]
 
 
 class LossSmoothL1(Loss):
@@ -241,7 +239,7 @@ class LossSmoothL1(Loss):
                 f"x is {dims(x)}, the targets {dims(targets)} and the weights {dims(weights)}; "
                 "each element needs a target and a weight"
             )
-        return [_SCALAR]
+        return [ONE]
 
     def _scratch(self, inputs: Sequence[Size], outputs: Sequence[Size], direction: str) -> float:
         return 6 * math.prod(inputs[0])

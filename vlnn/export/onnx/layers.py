@@ -202,7 +202,7 @@ def _flatten(block: dagnn.Flatten, call: Call) -> Tensor:
 
 
 def _reshape(block: dagnn.Reshape, call: Call) -> Tensor:
-    return _reshaped(call.x, [*block.shape, 1 if -1 in block.shape else -1][:3])
+    return _reshaped(call.x, block._image_shape())
 
 
 def _grid(block: GridGenerator, call: Call) -> Tensor:

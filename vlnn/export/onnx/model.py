@@ -4,36 +4,36 @@ import contextlib
 import copy
 import json
 import math
-import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from matlab_compat.atomic import replacing
 from vlnn.base.errors import (
     ArgumentError,
     GraphError,
-    ModelFileError,
     ShapeError,
     UnknownLayerError,
+    listed,
     require,
     warn,
 )
+from vlnn.base.files import PathName, checked_path, write_bytes
 from vlnn.base.settings import format_bytes
 from vlnn.base.version import VERSION
 from vlnn.cuda.array import gather
 from vlnn.dagnn import DagNN, Layer, checks, options, registry
-from vlnn.dagnn.analysis import given_size, var_sizes
+from vlnn.dagnn.analysis import given_size, var_sizes, weight_count
 from vlnn.dagnn.arrays import Size
 from vlnn.dagnn.ends import Inference, first_input, float_type, inference, is_loss, outputs_before
 from vlnn.dagnn.graph import Names
 from vlnn.dagnn.layer import is_stock
+from vlnn.dagnn.meta import class_names
 from vlnn.dagnn.records import Connection
 from vlnn.export.onnx.builder import IR_VERSION, OPSET, Builder, Tensor
 from vlnn.export.onnx.layers import RULES, TO_NCHW, Call, nchw
-from vlnn.images.meta import class_names, with_meta
 from vlnn.images.preprocess import Preprocessing
+from vlnn.simplenn.chain import with_meta
 
 _LARGEST_FILE = 2**31 - 1  # protobuf's limit
 _AXIS_NAMES = ("height", "width", "channels", "batch")
@@ -56,13 +56,10 @@ def _rule_for(block: Layer) -> Any:
 def _refuse_what_has_no_rule(net: DagNN, needed: Inference) -> None:
     refused = [one for one in needed.layers if is_loss(net, one) or not _rule_for(one.block)]
     if refused:
-        listed = ", ".join(
-            f"{one.name!r} ({registry.type_name(one.block)})" for one in refused[:20]
-        )
-        more = f" and {len(refused) - 20} more" if len(refused) > 20 else ""
+        names = listed(f"{one.name!r} ({registry.type_name(one.block)})" for one in refused)
         earlier = outputs_before(needed, refused)
         way_out = f" Choose outputs before them, such as {earlier}." if earlier else ""
-        raise UnknownLayerError(f"ONNX has no counterpart of the layer(s) {listed}{more}.{way_out}")
+        raise UnknownLayerError(f"ONNX has no counterpart of the layer(s) {names}.{way_out}")
 
 
 def _with_opts_applied(block: Any) -> Layer:
@@ -165,19 +162,9 @@ def _graph(
     )
 
 
-def _write(model: Any, path: str | os.PathLike[str]) -> None:
-    try:
-        with replacing(os.path.expanduser(path)) as draft:
-            draft.write_bytes(model.SerializeToString())
-    except OSError as error:
-        raise ModelFileError(
-            f"cannot write {os.fspath(path)!r}: {error.strerror or error}"
-        ) from error
-
-
 def export_onnx(
     net: Any,
-    path: str | os.PathLike[str],
+    path: PathName,
     *,
     outputs: Names | None = None,
     input_sizes: Mapping[str, Any] | None = None,
@@ -192,13 +179,13 @@ def export_onnx(
     preprocess: subtract the mean, and divide by any deviation, inside the graph.
     """
     onnx = require("onnx", "onnx", "Exporting to ONNX")
-    net = with_meta(net)
+    net, target = with_meta(net), checked_path(path, "path")
     needed = inference(net, outputs)
     _refuse_what_has_no_rule(net, needed)
     given = {net.vars[name].name: size for name, size in dict(input_sizes or {}).items()}
     declared = {name: _declared_size(net, name, given, preprocess) for name in needed.inputs}
     used = net.params[list({name for layer in needed.layers for name in layer.params})]
-    if (total := 4 * sum(getattr(param.value, "size", 0) for param in used)) > _LARGEST_FILE:
+    if (total := 4 * weight_count(used)) > _LARGEST_FILE:
         raise ArgumentError(f"the weights take {format_bytes(total)}; an ONNX file holds 2 GiB")
 
     model = onnx.helper.make_model(
@@ -219,7 +206,7 @@ def export_onnx(
     onnx.helper.set_model_props(
         model, {key: json.dumps(note) for key, note in notes.items() if note}
     )
-    _write(model, path)
+    write_bytes(target, model.SerializeToString())
 
     if float_type(net) == np.float64:
         warn("the network is float64; its ONNX graph is float32")

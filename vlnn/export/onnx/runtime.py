@@ -6,14 +6,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from vlnn.base.errors import ModelFileError, require
+from vlnn.base.files import PathName
 from vlnn.export.onnx.layers import TO_HWCN, nchw
 
 _FATAL_ONLY = 4  # onnxruntime would print the errors that it also raises
 
 
-def run_onnx(
-    path: str | os.PathLike[str], inputs: Mapping[str, np.ndarray]
-) -> dict[str, np.ndarray]:
+def run_onnx(path: PathName, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Every output of the graph, as H x W x C x N."""
     runtime = require("onnxruntime", "onnx", "Checking an ONNX file")
     options = runtime.SessionOptions()

@@ -11,8 +11,8 @@ from vlnn.base.errors import ArgumentError, DeviceError
 from vlnn.cuda.array import from_dlpack
 from vlnn.dagnn.ends import inference
 from vlnn.dagnn.graph import Names
-from vlnn.images.meta import with_meta
 from vlnn.ops.shapes import four
+from vlnn.simplenn.chain import with_meta
 
 
 def _lent(tensor: torch.Tensor) -> Array:

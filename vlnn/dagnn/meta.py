@@ -5,19 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from vlnn.dagnn import DagNN
 from vlnn.dagnn.ends import first_input
-from vlnn.simplenn.chain import as_dagnn
-
-
-def with_meta(net: Any) -> DagNN:
-    """Either kind of network as a DagNN that shares its weights and has its other fields."""
-    dag = as_dagnn(net)
-    if dag is not net and isinstance(net, Mapping):
-        dag.extra = {name: net[name] for name in net if name != "layers"}
-        # Old networks keep what is now in `meta` beside their layers.
-        dag.meta = dag.extra.get("meta", dag.extra)
-    return dag
+from vlnn.dagnn.network import DagNN
 
 
 def lookup(struct: Any, *path: str) -> Any:
