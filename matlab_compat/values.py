@@ -9,6 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from matlab_compat.errors import ArgumentError
+
 
 class Struct(dict[str, Any]):
     """A 1 x 1 struct: a dict whose fields are also attributes.
@@ -65,7 +67,7 @@ class _ShapedList(list[Any]):
         super().__init__(items)
         self._shape = (0, 0) if shape is None else tuple(shape)
         if shape is not None and math.prod(self._shape) != len(self):
-            raise ValueError(f"{len(self)} elements cannot have the shape {self._shape}")
+            raise ArgumentError(f"{len(self)} elements cannot have the shape {self._shape}")
 
     @property
     def shape(self) -> tuple[int, ...]:

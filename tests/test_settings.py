@@ -57,7 +57,14 @@ def test_a_change_entered_later_is_confined_too():
 
 @pytest.mark.parametrize(
     ("text", "count"),
-    [("0", 0), ("1e6", 10**6), ("512MiB", 1 << 29), ("2 GB", 2 * 10**9), (" 1g ", 1 << 30)],
+    [
+        ("0", 0),
+        ("1e6", 10**6),
+        ("512MiB", 1 << 29),
+        ("2 GB", 2 * 10**9),
+        (" 1g ", 1 << 30),
+        ("1e999", 1 << 62),
+    ],
 )
 def test_sizes_as_people_type_them(text, count):
     assert parse_bytes(text, "workspace") == count

@@ -106,6 +106,8 @@ def read_picture(
     """Decode a file. With `true_colour`, palette and CMYK images become RGB."""
     from PIL import UnidentifiedImageError
 
+    if not isinstance(filename, str | os.PathLike):
+        raise ArgumentError(f"expected the path of an image; got {type(filename).__name__}")
     refusal = f"cannot read the image {os.fspath(filename)!r}"
     try:
         data = Path(filename).expanduser().read_bytes()

@@ -1,6 +1,7 @@
 """imwrite."""
 
 import io
+import numbers
 import os
 import struct
 import zlib
@@ -61,6 +62,8 @@ def _encode(
     from PIL import Image
 
     grey = pixels.shape[2] == 1
+    if pixels.dtype == bool and not grey:
+        raise ArgumentError("imwrite: bitDepth 1 is for H x W images without alpha")
     if pixels.dtype == np.uint16:
         if file_format == "PNG":
             return _png16(pixels)
@@ -104,6 +107,9 @@ def imwrite(image: ArrayLike, *args: Any, **keywords: Any) -> None:
     defaults = {"quality": 75, "bitDepth": None, "alpha": None}
     options = read_options("imwrite", defaults, rest, keywords)
 
+    if not (isinstance(quality := options["quality"], numbers.Real) and 0 <= float(quality) <= 100):
+        raise ArgumentError(f"imwrite: quality must be a number from 0 to 100; got {quality!r}")
+
     image = np.asarray(image)
     if not image.size or np.prod(image.shape[2:]) not in (1, 3) or np.prod(image.shape[3:]) != 1:
         raise ArgumentError(f"imwrite takes an H x W or H x W x 3 image; got shape {image.shape}")
@@ -121,7 +127,7 @@ def imwrite(image: ArrayLike, *args: Any, **keywords: Any) -> None:
         pixels = np.dstack([pixels, _at_depth(alpha, bits)])
     try:
         with replacing(path) as draft:
-            draft.write_bytes(_encode(pixels, colormap, file_format, options["quality"]))
+            draft.write_bytes(_encode(pixels, colormap, file_format, float(quality)))
     except OSError as error:
         cause = error.strerror or error
         raise ImageFileError(f"cannot write the image {str(path)!r}: {cause}") from error

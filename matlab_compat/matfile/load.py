@@ -1,6 +1,7 @@
 """`loadmat`."""
 
 import math
+import numbers
 import os
 import stat
 from collections.abc import Iterable
@@ -39,9 +40,11 @@ def loadmat(
     max_bytes: how much data to read at most; by default 2 GiB plus 100 times the file's size.
     """
     name = file_name(path)
-    wanted = None
-    if variables is not None:
-        wanted = [variables] if isinstance(variables, str) else list(variables)
+    wanted = None if variables is None else _variable_names(variables)
+    if lazy not in tuple(_LAZY_FROM):
+        raise ArgumentError(f"lazy must be True, False or None; got {lazy!r}")
+    if max_bytes is not None and not (isinstance(max_bytes, numbers.Real) and max_bytes >= 0):
+        raise ArgumentError(f"max_bytes must be a number of bytes; got {max_bytes!r}")
     with decode.explained(f"cannot read {name!r}"):
         found, names = _read(name, wanted, _LAZY_FROM[lazy], max_bytes)
         if missing := [each for each in wanted or () if each not in found]:
@@ -53,6 +56,13 @@ def file_name(path: str | os.PathLike[str]) -> str:
     if not isinstance(path, str | bytes | os.PathLike):
         raise ArgumentError(f"expected the path of a MAT-file; got {type(path).__name__}")
     return os.path.expanduser(os.fsdecode(path))
+
+
+def _variable_names(given: str | Iterable[str]) -> list[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(name, str) for name in names):
+        raise ArgumentError(f"variables must be a name, or a list of names; got {given!r:.80}")
+    return names
 
 
 def _read(

@@ -81,6 +81,12 @@ def test_drawing_without_graphviz_or_into_nowhere(tmp_path, monkeypatch):
         chain().print(figurePath=tmp_path / "absent" / "net.dot")
 
 
+def test_a_figure_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    chain().print(figurePath="~/net.dot")
+    assert (tmp_path / "net.dot").read_text().startswith("digraph")
+
+
 def test_summaries_count_weights_and_products():
     up = dagnn.ConvTranspose(size=[2, 2, 3, 4], upsample=2)
     net = build(("conv", dagnn.Conv(size=[3, 3, 1, 4])), ("up", up))

@@ -155,3 +155,9 @@ def test_two_outputs_need_a_choice():
     net = build(("a", dagnn.ReLU()), ("b", dagnn.Sigmoid(), "input"))
     with pytest.raises(vlnn.ArgumentError, match=r"\['a', 'b'\]"):
         vlnn.eval_tiled(net, random(8, 8))
+
+
+@pytest.mark.parametrize("option", [{"output": ["output"]}, {"output": -1}, {"progress": True}])
+def test_a_bad_option_is_named(option):
+    with pytest.raises(vlnn.ArgumentError, match=f"{next(iter(option))} must be"):
+        vlnn.eval_tiled(chain(), random(8, 8), **option)

@@ -7,6 +7,7 @@ import pytest
 
 import vlnn
 from tests.dagnn import recorded
+from tests.dagnn.networks import chain
 from vlnn import dagnn
 from vlnn.export.onnx.runtime import run_onnx
 
@@ -82,3 +83,10 @@ def test_published_networks(tmp_path, models, name):
 def test_batch_normalisation_without_moments_is_refused(tmp_path, models):
     with pytest.raises(vlnn.GraphError, match=r"layer '\w+': its moments are missing"):
         vlnn.export_onnx(vlnn.load(models / "face12c-bnorm.mat"), tmp_path / "net.onnx")
+
+
+def test_bad_arguments_are_named(tmp_path):
+    with pytest.raises(vlnn.ArgumentError, match="path must be a path"):
+        vlnn.export_onnx(chain(), None)
+    with pytest.raises(vlnn.ArgumentError, match="input_sizes must be a dict"):
+        vlnn.export_onnx(chain(), tmp_path / "net.onnx", input_sizes=[224, 224])

@@ -153,6 +153,8 @@ def test_refusals_write_nothing(tmp_path):
         vlnn.save(path, net)
     with pytest.raises(vlnn.ArgumentError, match="version cannot be 4"):
         vlnn.save(net, path, version=4)
+    with pytest.raises(vlnn.ArgumentError, match="variable must be a name"):
+        vlnn.save(net, path, variable=["net"])
     with pytest.raises(vlnn.ModelFileError, match="cannot write"):
         vlnn.save(net, tmp_path / "absent" / "net.mat")
     net.meta = {"seen": {1, 2}}

@@ -118,3 +118,17 @@ def test_a_refusal_leaves_the_old_file(tmp_path):
     with pytest.raises(ArgumentError, match="image first"):
         imwrite(path, noise((5, 7)))
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"quality": "high"}, "0 to 100"), ({"quality": 101}, "0 to 100"), ({"bitDepth": 1}, "H x W")],
+)
+def test_an_option_that_cannot_be_met_is_named(tmp_path, options, message):
+    with pytest.raises(ArgumentError, match=f"{next(iter(options))}.*{message}"):
+        imwrite(noise((5, 7, 3)), tmp_path / "a.jpg", **options)
+
+
+def test_imread_takes_a_path():
+    with pytest.raises(ArgumentError, match="path of an image; got ndarray"):
+        imread(noise((5, 7)))

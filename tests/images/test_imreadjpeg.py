@@ -167,6 +167,15 @@ def test_refusals(files, options, message):
         vl_imreadjpeg(files, **options)
 
 
+def test_an_average_must_be_numbers(files):
+    with pytest.raises(vlnn.DataTypeError, match="subtractAverage"):
+        vl_imreadjpeg(files, subtractAverage="imagenet")
+
+
+def test_any_number_of_threads_will_do(files):
+    assert_array_equal(vl_imreadjpeg(files, numThreads=np.inf)[0], vl_imreadjpeg(files)[0])
+
+
 def test_one_name_is_not_a_list():
     with pytest.raises(vlnn.ArgumentError, match="list of file names"):
         vl_imreadjpeg("a.jpg")

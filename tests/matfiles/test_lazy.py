@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from matlab_compat import LazyArray, MatFileError, loadmat, savemat
+from matlab_compat import ArgumentError, LazyArray, MatFileError, loadmat, savemat
 from tests.matfiles.helpers import edit_v73, of_class
 
 DATA = np.random.default_rng(0).random((20, 16, 3, 300), "f4")
@@ -66,3 +66,19 @@ def test_an_array_larger_than_memory_is_lazy_by_itself(tmp_path):
     savemat(path, {"other": 1})
     with pytest.raises(MatFileError, match="has changed since"):
         data[..., 0]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"lazy": "yes"},
+        {"max_bytes": "4GB"},
+        {"max_bytes": -1},
+        {"variables": 1},
+        {"variables": [[]]},
+    ],
+)
+def test_a_bad_option_is_not_blamed_on_the_file(tmp_path, option):
+    savemat(tmp_path / "a.mat", {"a": 1})
+    with pytest.raises(ArgumentError, match=f"{next(iter(option))} must be"):
+        loadmat(tmp_path / "a.mat", **option)

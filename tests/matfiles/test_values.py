@@ -78,6 +78,11 @@ def test_reshape_on_each_device(device):
     np.testing.assert_array_equal(vlnn.gather(y), x.reshape((1, 1, 12, 2), order="F"))
 
 
+def test_a_cell_must_fill_its_shape():
+    with pytest.raises(ArgumentError, match=r"3 elements cannot have the shape \(2, 2\)"):
+        Cell([1, 2, 3], (2, 2))
+
+
 def test_reshape_of_lists():
     assert reshape(Cell("abcd"), 2, [])[0, 1] == "c"
     assert reshape(StructArray([Struct(a=1), Struct(a=2)]), [], 1).shape == (2, 1)

@@ -88,3 +88,23 @@ def test_display_handles_convt_two_dilations_and_unknown_layers(capsys):
 def test_display_without_a_size(layers):
     info = vlnn.vl_simplenn_display({"layers": layers}, format="csv", nargout=1)
     assert np.isnan(info.dataSize[0, 0]) and info.pad.shape == (4, len(layers))
+
+
+@pytest.mark.parametrize("size", ["any", ["data", [9, 9, 1]], {"data": 9}, [-1, -1, 1]])
+def test_display_passes_over_a_size_in_meta_that_is_none(size):
+    net = vlnn.vl_simplenn_tidy(old_layout())
+    net.meta.inputSize = size
+    assert vlnn.vl_simplenn_display(net, nargout=1).dataSize[:, 0].tolist() == [12, 12, 1, 1]
+
+
+@pytest.mark.parametrize("option", [{"batchSize": 1.5}, {"batchSize": -1}, {"nargout": "all"}])
+def test_display_names_a_bad_option(option):
+    with pytest.raises(vlnn.ArgumentError, match=next(iter(option))):
+        vlnn.vl_simplenn_display(old_layout(), **option)
+
+
+@pytest.mark.parametrize("field", ["hasBias", "learningRate"])
+def test_a_field_that_is_not_a_number_is_named_with_its_layer(field):
+    layer = {"type": "scale", "name": "s", "weights": [random(1, 1), random(1, 1)], field: "no"}
+    with pytest.raises(vlnn.ArgumentError, match=f"layer 's': {field} must be numeric"):
+        dagnn.DagNN.fromSimpleNN({"layers": [layer]})

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import shlex
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -35,7 +36,7 @@ class Error(Exception):
             known = [self.direction, self.iteration and f"iteration {self.iteration}"]
             text = ", ".join([f"layer {self.layer!r}", *(str(k) for k in known if k)]) + f": {text}"
         if self.capture is not None:
-            text += f"\nTo see it again: vlnn replay {self.capture}"
+            text += f"\nTo see it again: vlnn replay {shlex.quote(str(self.capture))}"
         return text
 
 

@@ -35,7 +35,7 @@ def parse_bytes(value: Any, name: str) -> int:
     if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
         number, prefix, binary, unit = match.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-        return int(float(number) * (1000 if unit and not binary else 1024) ** power)
+        value = float(number) * (1000 if unit and not binary else 1024) ** power
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 0:
         return int(min(float(value), 2.0**62))
     raise ArgumentError(f"{name} must be a number of bytes, or text like '512MiB'; got {value!r}")

@@ -87,6 +87,10 @@ def eval_tiled(
         under `vlnn.configure(memory=)`, or 1 GiB on the CPU.
     progress: called with the number of tiles done, and of all tiles.
     """
+    if not isinstance(output, str | None):
+        raise ArgumentError(f"output must be the name of one variable; got {output!r}")
+    if progress is not None and not callable(progress):
+        raise ArgumentError(f"progress must be a function (done, total); got {progress!r}")
     dag = as_dagnn(net)
     images = _images(dag, inputs)
     sizes = {name: arrays.size_of(image.shape) for name, image in images.items()}

@@ -22,8 +22,7 @@ def load(path: PathName, variable: str | None = None) -> Any:
     variable: which network, where the file has several: a variable's name, or a way into one such
         as "models.small" or "nets[1]". Other variables are then not read.
     """
-    if variable is not None and not isinstance(variable, str):
-        raise ArgumentError(f"variable must be a name; got {variable!r}")
+    _check_variable(variable)
     whole_file = variable in (None, "layers")  # its other variables are the network's fields
     variables = read_variables(path, None if whole_file else re.split(r"[.\[]", str(variable))[0])
     try:
@@ -40,9 +39,15 @@ def save(
     variable: the name to save it under; by default its fields are the file's variables.
     version: "7", "7.3" or "6"; by default "7", or "7.3" past MATLAB's limit of 2 GB.
     """
+    _check_variable(variable)
     struct = to_struct(net)
     struct["layers"] = dict.pop(struct, "layers")  # last, so that no shorter file is a network
     write_variables(path, struct if variable is None else {variable: struct}, version)
+
+
+def _check_variable(variable: Any) -> None:
+    if variable is not None and not isinstance(variable, str):
+        raise ArgumentError(f"variable must be a name; got {variable!r}")
 
 
 def dagnn_from(source: Any) -> DagNN:

@@ -137,13 +137,12 @@ def vl_imreadjpeg(
         interpolation=interpolation,
         pack=pack,
     )
+    threads = int(max(1, min(number(numThreads, "numThreads"), len(names))))
     batch = _swap_prefetched(None)
     if batch and not (batch.files == names and batch.transform.serves(transform)):
         batch.cancel()
         batch = None
-    batch = batch or _Batch(
-        names, transform, gpu, threads=max(1, int(number(numThreads, "numThreads")))
-    )
+    batch = batch or _Batch(names, transform, gpu, threads)
     batch.gpu |= bool(gpu)
     if not prefetch:
         return batch.collect()

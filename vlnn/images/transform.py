@@ -9,7 +9,7 @@ import numpy as np
 from matlab_compat.images.resize import KERNELS, Taps, filter_taps, resample
 from vlnn.base.errors import ArgumentError, ShapeError
 from vlnn.cuda.array import gather
-from vlnn.ops.data import is_empty
+from vlnn.ops.data import as_array, is_empty
 from vlnn.ops.options import Values, choice, counted, numbers, show, whole
 
 _INTERPOLATIONS = ("box", "bilinear", "bicubic", "lanczos2", "lanczos3")
@@ -26,7 +26,8 @@ def _interval(value: Any, name: str, high: float, counts: tuple[int, ...] = (1, 
 
 def _average(value: Any, size: tuple[int, ...]) -> np.ndarray:
     """A colour or an image, H x W x 3 either way."""
-    average = np.array(0 if is_empty(value) else gather(value), np.float32)
+    given = 0 if is_empty(value) else gather(as_array(value, "subtractAverage"))
+    average = np.array(given, np.float32)
     if average.size in (1, 3):
         return np.broadcast_to(average.ravel(), (1, 1, 3))
     if len(size) != 2 or average.shape not in ((*size, 3), (*size, 3, 1)):

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlnn.base.errors import GraphError
-from vlnn.dagnn import arrays, blocks, checks, options, registry
+from vlnn.dagnn import arrays, blocks, checks, registry
 from vlnn.dagnn.layer import Layer
 from vlnn.dagnn.meta import lookup
 from vlnn.dagnn.network import DagNN
 from vlnn.dagnn.records import ByName
 from vlnn.ops.data import is_empty
+from vlnn.ops.options import numbers, switch
 from vlnn.simplenn.custom import Callables
 from vlnn.simplenn.tidy import DEFAULTS, layers_of, name_of, vl_simplenn_tidy, weights_of
 
@@ -156,7 +157,7 @@ def _stock_block(kind: Kind, layer: Fields, weights: list[Any]) -> Layer:
         fields["numChannels"] = np.size(weights[0])
     elif kind.suffixes:
         fields["size"] = None if is_empty(weights[0]) else np.shape(weights[0])
-        fields["hasBias"] = len(weights) > 1 and options.flag(fields.get("hasBias", True))
+        fields["hasBias"] = len(weights) > 1 and switch(fields.get("hasBias", True), "hasBias")
     return kind.block(**fields)
 
 
@@ -231,7 +232,8 @@ def to_dagnn(simple: Fields, canonical_names: bool) -> DagNN:
         if type(connection.block) is blocks.SoftMaxLoss:
             connection.block = blocks.Loss()
         net.vars[connection.outputs[0]].precious = _is_precious(layer)
-        _copy_rates(net, layer, link)
+        with checks.in_layer(connection.name):
+            _copy_rates(net, layer, link)
     for param in net.params:
         param.value = copy.deepcopy(arrays.moved(param.value, "cpu"))
     net._device = "cpu"
@@ -249,10 +251,10 @@ def to_dagnn(simple: Fields, canonical_names: bool) -> DagNN:
 
 def _copy_rates(net: DagNN, layer: Fields, link: Link) -> None:
     for field in ("learningRate", "weightDecay"):
-        rates = options.reals(layer[field]) if has(layer, field) else []
+        rates = numbers(layer[field], field) if has(layer, field) else ()
         for position, name in link.weights.items():
             if position < len(rates):
-                net.params[name][field] = rates[position]
+                net.params[name][field] = float(rates[position])
     if layer["type"] == "bnorm" and has(layer, "weightDecay") and 2 in link.weights:
         net.params[link.weights[2]].weightDecay = 0.0
 

@@ -1,7 +1,7 @@
 """`vl_simplenn_display`."""
 
+import contextlib
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,11 @@ from matlab_compat import Struct
 from vlnn.dagnn import analysis, blocks, options
 from vlnn.dagnn.arrays import UNKNOWN, Size
 from vlnn.dagnn.layer import Filter, Layer
+from vlnn.dagnn.meta import lookup
 from vlnn.dagnn.text import Rows, amount, brief_dims, dims, tables
 from vlnn.ops.calling import matlab_options
 from vlnn.ops.data import is_empty
+from vlnn.ops.options import integer
 from vlnn.simplenn.chain import Fields, as_dagnn
 from vlnn.simplenn.tidy import layers_of, name_of, weights_of
 
@@ -40,9 +42,10 @@ def vl_simplenn_display(
     nargout: 1 prints nothing; 2 prints nothing and returns `(info, text)`.
     """
     layers, dag = layers_of(net), as_dagnn(net)
+    nargout = integer(nargout, "nargout", least=0)
     size = _size_in_meta(net) if is_empty(inputSize) else analysis.given_size("x", inputSize)
     if not is_empty(batchSize):
-        size = (*size[:3], options.integer(batchSize))
+        size = (*size[:3], integer(batchSize, "batchSize"))
     sizes, fields = [size], []
     if layers:
         names = [f"x{k + 1}" for k in range(len(layers))]
@@ -68,12 +71,9 @@ def vl_simplenn_display(
 
 def _size_in_meta(net: Any) -> Size:
     for path in (("meta", "inputSize"), ("meta", "normalization", "imageSize")):
-        value = net
-        for name in path:
-            value = value[name] if isinstance(value, Mapping) and name in value else None
-        if not is_empty(value):
-            given = options.reals(value)[:4]
-            return analysis.given_size("meta", [*given, *(*UNKNOWN[:3], 1)[len(given) :]])
+        with contextlib.suppress(ValueError):  # the fields are the author's, and may be anything
+            if given := options.reals(lookup(net, *path))[:4]:
+                return analysis.given_size("meta", [*given, *(*UNKNOWN[:3], 1)[len(given) :]])
     return (*UNKNOWN[:3], 1)
 
 

@@ -29,6 +29,7 @@ from vlnn.dagnn.ends import Inference, first_input, float_type, inference, is_lo
 from vlnn.dagnn.graph import Names
 from vlnn.dagnn.layer import is_stock
 from vlnn.dagnn.meta import class_names
+from vlnn.dagnn.network import by_name
 from vlnn.dagnn.records import Connection
 from vlnn.export.onnx.builder import IR_VERSION, OPSET, Builder, Tensor
 from vlnn.export.onnx.layers import RULES, TO_NCHW, Call, nchw
@@ -182,7 +183,9 @@ def export_onnx(
     net, target = with_meta(net), checked_path(path, "path")
     needed = inference(net, outputs)
     _refuse_what_has_no_rule(net, needed)
-    given = {net.vars[name].name: size for name, size in dict(input_sizes or {}).items()}
+    given = {
+        net.vars[name].name: size for name, size in by_name(input_sizes, "input_sizes").items()
+    }
     declared = {name: _declared_size(net, name, given, preprocess) for name in needed.inputs}
     used = net.params[list({name for layer in needed.layers for name in layer.params})]
     if (total := 4 * weight_count(used)) > _LARGEST_FILE:
