@@ -10,6 +10,7 @@ import pytest
 import vlnn
 from matlab_compat import imwrite
 from vlnn.base import random, settings
+from vlnn.cli import main
 from vlnn.dagnn import registry
 
 ROOT = Path(__file__).parents[1]
@@ -58,6 +59,14 @@ def test_the_readme_extracts_features_on_whatever_device_there_is(fresh_start):
     exec(block[1], namespace := {})
     assert namespace["features"].shape == (4, 4, 32)
     assert namespace["features"].max() > 0
+
+
+def test_the_transcript_of_info_is_what_it_prints(capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    page = (ROOT / "docs" / "command.md").read_text("utf-8")
+    command, *shown = re.search(r"^\$ vlnn (info .*?)^```", page, BLOCK.flags)[1].splitlines()
+    assert main(command.split()) == 0
+    assert set(shown) - set(capsys.readouterr().out.splitlines()) == {"..."}
 
 
 def prose(page):
