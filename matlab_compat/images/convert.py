@@ -18,7 +18,11 @@ def saturate(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
         return values.astype(dtype, copy=False)
     limits = np.iinfo(np.dtype(dtype).name)
     rounded = np.trunc(values + np.copysign(0.5, values))
-    return np.clip(np.nan_to_num(rounded), limits.min, limits.max).astype(dtype)
+    clamped = np.clip(np.nan_to_num(rounded), limits.min, limits.max)
+    if limits.bits < 64:
+        return clamped.astype(dtype)
+    at_top = clamped == float(limits.max)  # which as a double is one too large, and would wrap
+    return np.where(at_top, limits.max, np.where(at_top, 0, clamped).astype(dtype))
 
 
 def black_and_white(function: str, dtype: np.dtype) -> tuple[int, int]:

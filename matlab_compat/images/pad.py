@@ -39,4 +39,7 @@ def padarray(
     widths[: counts.size] = np.outer(counts, sides)
     if mode:
         return np.pad(array, widths, mode)
-    return np.pad(array, widths, constant_values=saturate(np.asarray(fill, float), array.dtype))
+    value = np.ravel(fill)
+    if value.size != 1 or value.dtype.kind not in ("biufc" if array.dtype.kind == "c" else "biuf"):
+        raise ArgumentError(f"padarray: padval must be one number like the array's; got {fill!r}")
+    return np.pad(array, widths, constant_values=saturate(value * 1.0, array.dtype))

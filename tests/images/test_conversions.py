@@ -81,3 +81,20 @@ def test_padarray_pads_only_the_axes_named():
     assert padarray(np.ones((2, 3)), [0, 0, 1]).shape == (2, 3, 3)
     with pytest.raises(ArgumentError, match="whole numbers"):
         padarray(np.ones((2, 3)), [1, -1])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.int64, np.uint64])
+def test_padding_saturates_at_both_ends(dtype):
+    zero, limits = np.zeros(1, dtype), np.iinfo(dtype)
+    ends = [padarray(zero, 1, end) for end in (-np.inf, np.inf)]
+    assert [(end.dtype, end[0].item()) for end in ends] == [
+        (dtype, limits.min),
+        (dtype, limits.max),
+    ]
+
+
+def test_the_value_to_pad_with_is_one_number_of_the_arrays_kind():
+    assert padarray(np.zeros(1, complex), 1, 2j).tolist() == [2j, 0, 2j]
+    for value in 2j, [1, 2], None:
+        with pytest.raises(ArgumentError, match="padval must be one number"):
+            padarray(np.zeros(1), 1, value)

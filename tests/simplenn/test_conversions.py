@@ -108,3 +108,13 @@ def test_a_field_that_is_not_a_number_is_named_with_its_layer(field):
     layer = {"type": "scale", "name": "s", "weights": [random(1, 1), random(1, 1)], field: "no"}
     with pytest.raises(vlnn.ArgumentError, match=f"layer 's': {field} must be numeric"):
         dagnn.DagNN.fromSimpleNN({"layers": [layer]})
+
+
+def test_a_converted_custom_layer_does_not_lose_its_functions_silently(tmp_path):
+    def double(layer, before, after):
+        after.x = 2 * before.x
+
+    net = dagnn.DagNN.fromSimpleNN({"layers": [{"type": "custom", "forward": double}]})
+    with pytest.warns(vlnn.VlnnWarning, match="Python function 'double'"):
+        vlnn.save(net, tmp_path / "net.mat")
+    assert vlnn.load(tmp_path / "net.mat").layers[0].block.fields.forward.name == "double"

@@ -259,3 +259,11 @@ def test_a_registered_class_gets_the_fields_and_can_replace_a_stock_type():
     assert float(vlnn.vl_simplenn(net, X)[-1].x) == 0
     net.layers[0].class_ = X + 1
     assert float(vlnn.vl_simplenn(net, X)[-1].x) == pytest.approx(X.size)
+
+
+def test_get_is_no_way_around_a_freed_value():
+    net = {"layers": [{"type": "sigmoid"}, {"type": "sigmoid"}]}
+    res = vlnn.vl_simplenn(net, np.ones((2, 2)), conserveMemory=True)
+    assert res[2].get("x") is res[2].x and res[1].get("absent", 7) == 7
+    with pytest.raises(vlnn.FreedVariableError):
+        res[1].get("x")

@@ -33,8 +33,8 @@ class Callables(Layer):
         self._leftovers.aux = None
 
     def save(self) -> Struct:
-        fields = dict(self._leftovers.layer or {})
-        return Struct({k: v for k, v in fields.items() if k != "weights" and not callable(v)})
+        layer = self._leftovers.layer
+        return Struct({name: layer[name] for name in layer if name != "weights"})
 
     def _call(self, name: str, params: Arrays, before: Result, after: Result) -> Mapping[str, Any]:
         layer = Struct(self._leftovers.layer, **({"weights": list(params)} if params else {}))

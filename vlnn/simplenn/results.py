@@ -31,6 +31,9 @@ class Result(Struct):
             )
         return value
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
     def __repr__(self) -> str:
         shown = {k: "(freed)" if type(v) is Freed else v for k, v in dict.items(self)}
         return repr(Struct(shown))
