@@ -118,9 +118,9 @@ def test_a_mistake_inside_a_chain_is_laid_at_its_own_layer():
 def test_a_hook_may_compute_the_element_wise_chains():
     class Measuring(Hook):
         def begin(self, evaluation):
-            evaluation.measure_chain = self.measure
+            evaluation.gauge = self
 
-        def measure(self, nodes, x, steps):
+        def apply_chain(self, nodes, x, steps):
             seen.extend(node.layer.name for node in nodes)
             return apply_steps(x, steps)
 

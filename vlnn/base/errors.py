@@ -131,6 +131,7 @@ class VlnnWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn, naming the layer. Python's default filter shows each text once."""
+    current.effects += 1
     where = f"layer {current.site.layer!r}: " if current.site else ""
     warnings.warn(where + message, VlnnWarning, stacklevel=2)
 

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from vlnn.base.errors import ArgumentError
+from vlnn.base.site import current
 
 
 class RandomState(NamedTuple):
@@ -89,6 +90,7 @@ def own_streams(state: Iterable[float]) -> Iterator[None]:
 
 def next_stream() -> RandomState:
     """Claim a stream of random numbers; the state before the claim identifies it."""
+    current.effects += 1
     with _lock:
         claimed = _thread.source.state
         _thread.source.state = claimed._replace(streams=claimed.streams + 1)

@@ -20,6 +20,7 @@ class Site(NamedTuple):
 class _Position(threading.local):
     site: Site | None = None  # set by the evaluator
     op: str | None = None  # set by the vl_nn* functions
+    effects: int = 0  # counts what a repeat of the launches would leave out, such as a transfer
 
 
 current = _Position()

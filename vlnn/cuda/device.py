@@ -8,6 +8,7 @@ import numpy as np
 
 from vlnn.base.errors import ArgumentError, GpuUnavailableError
 from vlnn.base.settings import settings
+from vlnn.base.site import current
 from vlnn.cuda.alarms import Alarms
 from vlnn.cuda.driver import Driver, DriverError, Function, Limits, open_driver
 from vlnn.cuda.faults import History
@@ -27,7 +28,7 @@ class Gpu:
         self.loans = Loans(driver, self.history)
         self.tickets = Tickets(driver)
         self.functions: dict[tuple[Kernel, tuple[Any, ...]], Function] = {}
-        self.transfers = 0  # counts what a graph cannot repeat
+        self.token = object()  # names this device without keeping it alive
         self.lock = threading.RLock()  # keeps launch numbers in the order of the queue
 
     def checked(self, call: Any, *args: Any) -> Any:
@@ -48,7 +49,7 @@ class Gpu:
             self.checked(self.loans.settle)
 
     def upload(self, address: int, source: np.ndarray) -> None:
-        self.transfers += 1
+        current.effects += 1
         self.checked(self.driver.upload, address, source)
 
     def download(self, target: np.ndarray, address: int) -> None:
@@ -57,7 +58,7 @@ class Gpu:
 
     def peek(self, target: np.ndarray, address: int) -> None:
         """Download, leaving complaints about the data for the next synchronisation."""
-        self.transfers += 1
+        current.effects += 1
         self.checked(self.driver.download, target, address)
 
     def synchronize(self) -> None:

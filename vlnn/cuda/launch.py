@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -24,9 +24,13 @@ _BREADCRUMB = (ArrayToken(np.dtype(np.int64), None, True), int)
 _WAVES = 32  # blocks for each multiprocessor, past which threads loop over the items
 
 
+class Listener(Protocol):
+    def launched(self, queued: Queued, launch: Launch, arrays: list[Strided]) -> None: ...
+
+
 class _Thread(threading.local):
     in_foreign_code = False
-    note: Callable[[Queued, Launch, list[Strided]], None] | None = None
+    listener: Listener | None = None
 
 
 _thread = _Thread()
@@ -35,10 +39,7 @@ _thread = _Thread()
 def launch(kernel: Kernel, blocks: int, *args: Any) -> None:
     """Check, record and queue a kernel."""
     device = gpu()
-    history = device.history
-    if history.fatal is not None:
-        raise history.after_loss()
-    values: list[Any] = [history.crumb_address, 0]
+    values: list[Any] = [0, 0]
     arrays: list[Strided] = []
     key = flatten(args, kernel.pointers, values, arrays)
     record = (
@@ -55,7 +56,26 @@ def launch(kernel: Kernel, blocks: int, *args: Any) -> None:
     checks = settings().checks
     if checks == "paranoid":
         check_bands_before(device, [array._owner for array in arrays])
+    queue(device, function, blocks, values, record)
+    if checks != "launch":
+        device.synchronize()
+        if checks == "paranoid":
+            check_bands_after(device, [array._owner for array in arrays], Launch(*record))
+    if _thread.listener is not None:
+        _thread.listener.launched(Queued(function, blocks, values), Launch(*record), arrays)
+    if _thread.in_foreign_code and kernel is not MARKER:
+        mark_foreign()
+
+
+def queue(
+    device: Gpu, function: Function, blocks: int, values: list[Any], record: tuple[Any, ...]
+) -> None:
+    """Give a checked launch its number, and its breadcrumb as the first two `values`."""
+    history = device.history
+    if history.fatal is not None:
+        raise history.after_loss()
     with device.lock:
+        values[0] = history.crumb_address
         values[1] = number = history.count + 1
         history.ring[number % RING] = record
         history.count = number
@@ -63,24 +83,25 @@ def launch(kernel: Kernel, blocks: int, *args: Any) -> None:
             function(blocks, values)
         except DriverError as failure:
             raise history.explain(failure, launching=True) from None
-    if checks != "launch":
-        device.synchronize()
-        if checks == "paranoid":
-            check_bands_after(device, [array._owner for array in arrays], Launch(*record))
-    if _thread.note is not None:
-        _thread.note(Queued(function, blocks, values), Launch(*record), arrays)
-    if _thread.in_foreign_code and kernel is not MARKER:
-        mark_foreign()
+
+
+def listener() -> Listener | None:
+    return _thread.listener
 
 
 @contextlib.contextmanager
-def noting(note: Callable[[Queued, Launch, list[Strided]], None]) -> Iterator[None]:
-    """Tell `note` of each launch that this thread makes."""
-    _thread.note = note
+def listening(told: Listener | None) -> Iterator[None]:
+    """Tell of each launch that this thread makes."""
+    outer, _thread.listener = _thread.listener, told
     try:
         yield
     finally:
-        _thread.note = None
+        _thread.listener = outer
+
+
+def is_undisturbed() -> bool:
+    """Whether this thread's launches need only be queued: none is noted, or followed by a mark."""
+    return _thread.listener is None and not _thread.in_foreign_code
 
 
 def launch_graph(chain: Chain, launches: list[Launch], iteration: int) -> None:
@@ -90,14 +111,8 @@ def launch_graph(chain: Chain, launches: list[Launch], iteration: int) -> None:
     inner_crumb = Strided._view(None, history.inner_crumb_address, np.dtype(np.int64), (1,))
     with device.lock:
         history.graphs[(history.count + 1) % RING] = launches, iteration
-        foreign, _thread.in_foreign_code = _thread.in_foreign_code, False
-        try:
-            launch(GRAPH, 1, inner_crumb)
-        finally:
-            _thread.in_foreign_code = foreign
+        launch(GRAPH, 1, inner_crumb)
         device.checked(chain)
-    if foreign:
-        mark_foreign()
 
 
 def _check_geometry(device: Gpu, planned: Launch) -> None:

@@ -36,10 +36,11 @@ class GpuMemory(NamedTuple):
 class Buffer:
     """An allocation, which lasts as long as some array refers to this."""
 
-    __slots__ = ("__weakref__", "address", "size")
+    __slots__ = ("__weakref__", "address", "number", "size")
     borrowed = read_only = False
 
     address: int
+    number: int  # in the order of allocation, from 1
     size: int
 
 
@@ -80,6 +81,7 @@ class Pool:
         self._spare_bytes = 0
         self._in_use = 0
         self._peak = 0
+        self.count = 0
 
     def allocate_guarded(self, size: int) -> Buffer:
         buffer: Any = self.allocate(size + 2 * BAND, GuardedBuffer)
@@ -108,6 +110,7 @@ class Pool:
             lease = _Lease(buffer, self._expired.append)
             buffer.address = lease.address = address
             buffer.size = lease.size = size
+            buffer.number = self.count = self.count + 1
             lease.op, lease.site = current.op, current.site
             self._leases[address] = lease
             self._in_use += size

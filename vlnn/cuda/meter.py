@@ -13,6 +13,7 @@ from vlnn.cuda import tally
 from vlnn.cuda.array import contiguous, empty, from_host, gather
 from vlnn.cuda.device import gpu
 from vlnn.cuda.launch import launch
+from vlnn.cuda.noting import afresh
 from vlnn.cuda.packs.items import Launcher, lanes_for
 
 _BATCH = 16  # arrays in one launch
@@ -45,6 +46,14 @@ def dense(array: Array) -> Array:
     return array if fills else contiguous(array)
 
 
+def _folded(bounds: tuple[int, ...], scratch: Array) -> Array:
+    """One row for the tallies between each two bounds."""
+    rows, threads = len(bounds) - 1, gpu().limits.preferred_threads
+    part = empty((rows, tally.FIELDS), np.float64)
+    tally.fold_tallies(1, rows * threads, from_host(np.array(bounds)), scratch, part)
+    return part
+
+
 class GpuMeter:
     def __init__(self) -> None:
         self._device = gpu()
@@ -54,7 +63,7 @@ class GpuMeter:
         self._scratch: Array = None
         self._rows: list[int] = []  # those with tallies in the scratch, which lie between `_bounds`
         self._bounds = [0]
-        self._folded: list[tuple[list[int], Array]] = []
+        self._folded: list[tuple[tuple[int, ...], Array]] = []
         self._timed = -1  # the number of our last launch, whose last row tells when it ended
 
     def measure(self, array: Array) -> int:
@@ -96,12 +105,21 @@ class GpuMeter:
         while self._queues:
             self._launch(self._queues.popitem()[1])
 
+    def summary(self) -> list[Any]:
+        """Its state as constants and arrays, from which a new meter can `resume`."""
+        self.flush()
+        self._fold()
+        return [self._count, self._folded]
+
+    def resume(self, summary: list[Any]) -> None:
+        self._count, self._folded = summary
+
     def read(self) -> np.ndarray:
         self.flush()
         self._fold()
         table = np.zeros((self._count, tally.FIELDS))
         for rows, part in self._folded:
-            table[rows] = gather(part)
+            table[list(rows)] = gather(part)
         return table
 
     def _chain(
@@ -177,8 +195,6 @@ class GpuMeter:
 
     def _fold(self) -> None:
         if self._rows:
-            part = empty((len(self._rows), tally.FIELDS), np.float64)
-            bounds = from_host(np.array(self._bounds))
-            tally.fold_tallies(1, len(self._rows) * self._threads, bounds, self._scratch, part)
-            self._folded.append((self._rows, part))
+            part = afresh(_folded, tuple(self._bounds), self._scratch)
+            self._folded.append((tuple(self._rows), part))
             self._rows, self._bounds, self._scratch, self._timed = [], [0], None, -1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -19,13 +18,15 @@ from vlnn.base.errors import (
     suggest,
 )
 from vlnn.base.site import Site, current
+from vlnn.cuda.noting import afresh
 from vlnn.cuda.paranoia import inspected
-from vlnn.dagnn import arrays, checks, repeats
+from vlnn.dagnn import arrays, checks
 from vlnn.dagnn.blocks import Loss
-from vlnn.dagnn.fusion import Measure
 from vlnn.dagnn.hooks import Hook, Step, watch_of
+from vlnn.dagnn.layer import Derivatives
 from vlnn.dagnn.plan import Backward, Forward, Node, Plan, Request, plan_for
 from vlnn.dagnn.records import Parameter, Variable
+from vlnn.dagnn.repeats import Gauge
 from vlnn.ops.options import numbers
 
 if TYPE_CHECKING:
@@ -60,9 +61,7 @@ class Evaluation:
         self.rank: int | None = None  # of the results; by default the highest among the inputs
         self.forward_values: Mapping[str, Array] | None = None  # to skip the forward pass
         self.after_each: Callable[[], None] | None = None
-        # A lone hook may set this in `begin`, to keep element-wise layers fused. Their passes then
-        # fire no events, and the other steps may have freed values.
-        self.measure_chain: Measure | None = None
+        self.gauge: Gauge | None = None  # for a lone hook to set in `begin`
         self._hooks: list[Hook] = []
         self._watched = False
         self._token: object = None  # in `net` while its variables hold our results
@@ -84,7 +83,7 @@ class Evaluation:
                 hook.begin(self)
                 begun.append(hook)
             if stepping or len(self._hooks) > 1:
-                self.measure_chain = None
+                self.gauge = None
             for _ in self._passes():
                 if stepping and self.step is not None:
                     current.site = outer
@@ -111,9 +110,25 @@ class Evaluation:
 
     def _passes(self) -> Iterator[None]:
         plan, seeds = self._prepare()
+        passes = self._planned_passes(plan, seeds)
+
+        def all_at_once() -> None:
+            for _ in passes:
+                self.step = None
+
+        plain = self._on_gpu and self.after_each is None and self.forward_values is None
+        if not (plain and plan.recurrence.run(self, plan, seeds, all_at_once)):
+            yield from passes
+
+    def _planned_passes(self, plan: Plan, seeds: dict[Variable, Array]) -> Iterator[None]:
         after_each = self.after_each or _nothing
-        if self.forward_values is None and not self._ran_as_graph(plan):
-            yield from self._forward_passes(plan)
+        for forward in plan.forward if self.forward_values is None else ():
+            started = perf_counter()
+            self._forward(forward)
+            after_each()
+            forward.nodes[0].layer.forwardTime = perf_counter() - started
+            yield
+            _free_values(forward.frees)
         self.step = current.site = None
         for var, seed in seeds.items():
             var._der = _seed(plan, var, seed)
@@ -135,7 +150,7 @@ class Evaluation:
         seeds = {net.vars[name]: der for name, der in self.derOutputs.items()}
         assigned = {var: var._value for var in net.vars if var._assigned and var not in given}
         request = request_for(net, given, seeds, self.outputs, self.wrt)
-        measured = self.measure_chain is not None
+        measured = self.gauge is not None
         request = request._replace(
             assigned=tuple(assigned), watched=self._watched and not measured, measured=measured
         )
@@ -166,22 +181,6 @@ class Evaluation:
 
     # Forward
 
-    def _forward_passes(self, plan: Plan) -> Iterator[None]:
-        after_each = self.after_each or _nothing
-        for forward in plan.forward:
-            started = perf_counter()
-            self._forward(forward)
-            after_each()
-            forward.nodes[0].layer.forwardTime = perf_counter() - started
-            yield
-            _free_values(forward.frees)
-
-    def _ran_as_graph(self, plan: Plan) -> bool:
-        if not self._on_gpu or self.after_each is not None:
-            return False
-        passes = functools.partial(self._forward_passes, plan)
-        return repeats.run_as_graph(plan, passes, self._rank, self.iteration)
-
     def _forward(self, task: Forward) -> None:
         if task.chain is None or not self._forward_fused(task):
             for node in task.nodes:
@@ -191,7 +190,7 @@ class Evaluation:
         """False if the layers must run one by one, if only to say whose arguments do not fit."""
         assert task.chain is not None
         try:
-            result = task.chain.forward(self.iteration, self.measure_chain)
+            result = task.chain.forward(self.iteration, self.gauge)
         except (ArgumentError, DataTypeError, DeviceError) as error:
             if error._placed:  # a late report from the device, about an earlier layer
                 raise
@@ -222,6 +221,8 @@ class Evaluation:
             with self._foreign_code():
                 outputs = node.block.forward(list(inputs), params)
             outputs = checks.checked_outputs(node, inputs, outputs)
+        elif self._cannot_be_taped(node, inputs):
+            outputs = afresh(node.block.forward, inputs, params)
         else:
             outputs = node.block.forward(inputs, params)
         for var, value in zip(node.outputs, inspected(outputs), strict=True):
@@ -264,15 +265,18 @@ class Evaluation:
     def _differentiate(self, node: Node, step: Step) -> None:
         """Give `step` the wanted derivatives, each with the shape of what it belongs to."""
         block = node.block
-        if not node.foreign:
-            input_ders, param_ders = (step._instead or block._backward)(step)
-        else:
+        if node.foreign:
             with self._foreign_code():
                 if node.stock:
                     returned = block._backward(step)
                 else:
                     returned = block.backward(list(step.inputs), list(step.params), step.derOutputs)
             input_ders, param_ders = checks.checked_derivatives(node, step, returned)
+        elif self._cannot_be_taped(node, step.inputs):
+            held = step.inputs, step.params, step.outputs, step.derOutputs
+            input_ders, param_ders = afresh(_backward_anew, node, step.wanted, *held)
+        else:
+            input_ders, param_ders = (step._instead or block._backward)(step)
         ders = [
             arrays.shaped_like(owner, der) if wanted else None
             for der, owner, wanted in zip(
@@ -281,6 +285,9 @@ class Evaluation:
         ]
         inspected(ders)
         step.derInputs, step.derParams = ders[: len(step.inputs)], ders[len(step.inputs) :]
+
+    def _cannot_be_taped(self, node: Node, inputs: list[Array]) -> bool:
+        return self._on_gpu and (node.block._keeps_state() or not all(map(arrays.on_gpu, inputs)))
 
     # Failure
 
@@ -363,6 +370,14 @@ def _seed(plan: Plan, var: Variable, seed: Any) -> Array:
         )
     )
     return arrays.filled_like(value, numbers(seed, "a derivative")[0], on_host=for_loss)
+
+
+def _backward_anew(node: Node, wanted: list[bool], *held: list[Array]) -> Derivatives:
+    """A stock block's pass, given its inputs, parameters, outputs and their derivatives."""
+    assert current.site is not None
+    step = Step(node, current.site, *held[:2])
+    step.wanted, (step.outputs, step.derOutputs) = wanted, held[2:]
+    return node.block._backward(step)
 
 
 def _free_values(variables: list[Variable]) -> None:

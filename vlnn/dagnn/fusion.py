@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from vlnn.base.backend import Array
-from vlnn.base.geometry import NO_EPILOGUE, Epilogue
+from vlnn.base.geometry import NO_EPILOGUE
 from vlnn.base.site import Site, current
 from vlnn.dagnn import options
 from vlnn.dagnn.blocks import BatchNorm, ReLU, Sum
@@ -23,9 +22,7 @@ from vlnn.ops.sums import apply_steps
 
 if TYPE_CHECKING:
     from vlnn.dagnn.plan import Node
-
-Measure = Callable[[list["Node"], Array, Epilogue], Array]
-"""Stands in for `apply_steps`, for a hook that looks at a chain's inner values as it makes them."""
+    from vlnn.dagnn.repeats import Gauge
 
 _STAGES = (Convolving, BatchNorm, Sum, ReLU)
 _CONV, _BNORM, _SUM, _RELU = range(4)
@@ -44,7 +41,7 @@ class Chain:
             self._addend = first if second in inside else second
         self._hinted: list[Any] = [node.block for node in (self._conv, self._relu) if node]
 
-    def forward(self, iteration: int, measure: Measure | None) -> Array | None:
+    def forward(self, iteration: int, gauge: Gauge | None) -> Array | None:
         """The last layer's output, or None if this time the layers must run one by one."""
         x, steps = self._source._value, NO_EPILOGUE
         if x is None or any(options.effective(block.opts) for block in self._hinted):
@@ -61,7 +58,7 @@ class Chain:
         steps = steps._replace(residual=residual, leak=self._relu and self._relu.block.leak)
         current.site = Site(iteration, self._nodes[0].layer.name, "forward")
         if self._conv is None:
-            apply = apply_steps if measure is None else functools.partial(measure, self._nodes)
+            apply = functools.partial(gauge.apply_chain, self._nodes) if gauge else apply_steps
             return as_op("vl_nnbnorm" if self._bnorm else "dagnn.Sum", apply, x, steps)
         block, params = self._conv.block, [param._value for param in self._conv.params]
         steps = steps._replace(bias=block._bias(params))

@@ -94,8 +94,8 @@ class Batch(NamedTuple):
 class Hook:
     """Override the events that matter. An exception from one stops the evaluation.
 
-    Each `begin` is followed by one `end` or one `failure`. While a hook is attached no layers are
-    fused, and a backward step has all of its layer's inputs and outputs.
+    Each `begin` is followed by one `end` or one `failure`. Unless the hook gives the evaluation a
+    `gauge`, no layers are fused, and a backward step has all of its layer's inputs and outputs.
     """
 
     def begin(self, evaluation: Evaluation) -> None: ...

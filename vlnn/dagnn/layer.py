@@ -278,6 +278,10 @@ class Layer:
         """The positions of empty parameters that must not be."""
         return [k for k, size in enumerate(params) if size is None]
 
+    def _keeps_state(self) -> bool:
+        """Whether a pass reads or leaves more than its arguments and results."""
+        return False
+
     def _reads(self) -> Reads:
         return Reads.INPUTS
 

@@ -12,6 +12,7 @@ from vlnn.dagnn import fusion, registry
 from vlnn.dagnn.blocks import DropOut
 from vlnn.dagnn.layer import Layer, Reads, is_stock
 from vlnn.dagnn.records import Connection, Parameter, Variable
+from vlnn.dagnn.repeats import Recurrence
 
 if TYPE_CHECKING:
     from vlnn.dagnn.graph import Graph, Structure
@@ -89,7 +90,7 @@ class Plan:
         self.params = list(dict.fromkeys(param for node in self.nodes for param in node.params))
         self.dropouts = [node.block for node in self.nodes if isinstance(node.block, DropOut)]
         self.checked: dict[Any, Any] = {}  # by the sizes and types that were found to fit
-        self.repeats: Any = None  # see `repeats`
+        self.recurrence = Recurrence(self)
 
         kept = self._kept(graph, every)
         self.backward = _backward_steps(self.nodes, request)

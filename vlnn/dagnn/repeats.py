@@ -1,92 +1,108 @@
-"""Runs a test-mode evaluation that keeps recurring on the GPU as one CUDA graph."""
+"""What an evaluation on the GPU reads and leaves behind, so that a tape can stand in for it."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from __future__ import annotations
 
-from vlnn.base.errors import OutOfMemoryError
-from vlnn.base.settings import settings
-from vlnn.cuda import graph
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from vlnn.base.backend import Array
+from vlnn.base.geometry import Epilogue
 from vlnn.cuda.array import gpuArray
-from vlnn.cuda.conv.plan import forced_method
-from vlnn.dagnn.blocks import Loss
-from vlnn.dagnn.plan import Plan
-from vlnn.dagnn.records import Variable
+from vlnn.cuda.repeats import Repeats, outline
+from vlnn.dagnn.blocks import BatchNorm
 
-_NOTED_RUN = 3  # by then everything is compiled, and a fourth run is likely
-_MOST_REPEATS = 8
+if TYPE_CHECKING:
+    from vlnn.dagnn.evaluator import Evaluation
+    from vlnn.dagnn.plan import Node, Plan
+    from vlnn.dagnn.records import Variable
 
-
-@dataclass
-class _Repeat:
-    runs: int = 0
-    recorded: graph.Graph | None = None
-    results: list[Variable] = field(default_factory=list)
-    others: list[tuple[Variable, Any]] = field(default_factory=list)  # freed, or empty
+MOST_TAPES = 16
 
 
-def _can_repeat(plan: Plan) -> bool:
-    """A loss keeps a running average, and foreign code may do anything."""
-    if plan.repeats is None:
-        simple = not any(node.foreign or isinstance(node.block, Loss) for node in plan.nodes)
-        request = plan.request
-        unwatched = not (request.watched or request.measured)
-        plan.repeats = (
-            {} if simple and unwatched and request.testing and not plan.backward else False
+class Gauge(Protocol):
+    """A lone hook's means of measuring an evaluation that stays fused, and can be taped.
+
+    The passes of a chain then fire no events, the other steps may have freed values, and no pass
+    at all fires any when a tape is played.
+    """
+
+    repeats: Repeats  # where the tapes with its launches are kept
+
+    def apply_chain(self, nodes: list[Node], x: Array, steps: Epilogue) -> Array:
+        """Stands in for `apply_steps`."""
+
+    def summary(self) -> Any:
+        """What it has gathered from the passes, as constants and arrays in lists and tuples."""
+
+    def resume(self, summary: Any) -> None:
+        """Go on as if it had seen the passes."""
+
+
+class Recurrence:
+    """The tapes of one plan."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._repeats = Repeats(MOST_TAPES)
+        self._possible = not plan.request.watched and not any(node.foreign for node in plan.nodes)
+        self._data = {var for node in plan.nodes for var in node.data}
+        written = [var for node in plan.nodes for var in node.outputs]
+        self._places: list[tuple[Any, str]] = [(var, "_value") for var in written]
+        if plan.request.seeded:
+            reached = dict.fromkeys((*plan.request.given, *plan.request.assigned, *written))
+            self._places += [(var, "_der") for var in reached]
+            self._places += [(param, "der") for param in plan.params]
+        blocks = [node.block for node in plan.nodes if isinstance(node.block, BatchNorm)]
+        self._places += [(block, "moments") for block in blocks if not plan.request.testing]
+
+    def run(
+        self,
+        evaluation: Evaluation,
+        plan: Plan,
+        seeds: Mapping[Variable, Any],
+        passes: Callable[[], None],
+    ) -> bool:
+        """Call `passes`, or do as it would. False if it cannot be taped, and was not called."""
+        inputs: list[Any] = []
+        if not self._possible or (key := self._key(plan, seeds, inputs)) is None:
+            return False
+        gauge, played = evaluation.gauge, True
+
+        def compute() -> list[Any]:
+            nonlocal played
+            played = False
+            passes()
+            return [gauge and gauge.summary(), *[getattr(*place) for place in self._places]]
+
+        only_predicts = plan.request.testing and not seeds and gauge is None
+        summary, *results = (gauge.repeats if gauge else self._repeats).run(
+            (gauge and plan, evaluation._rank, key),
+            inputs,
+            compute,
+            evaluation.iteration,
+            graphed=only_predicts,
         )
-    return plan.repeats is not False and settings().checks == "launch"
-
-
-def _note(
-    repeat: _Repeat,
-    plan: Plan,
-    passes: Callable[[], Iterator[None]],
-    inputs: list[Any],
-    weights: list[Any],
-) -> None:
-    def compute() -> list[Any]:
-        for _ in passes():
-            pass
-        for var in (var for node in plan.nodes for var in node.outputs):
-            if hasattr(var._value, "strides"):
-                repeat.results.append(var)
-            else:
-                repeat.others.append((var, var._value))
-        return [var._value for var in repeat.results]
-
-    repeat.recorded = graph.record(compute, inputs, weights)
-
-
-def run_as_graph(
-    plan: Plan, passes: Callable[[], Iterator[None]], rank: int, iteration: int
-) -> bool:
-    """Do the work of `passes`, if this evaluation has recurred often enough; else return False."""
-    if not _can_repeat(plan):
-        return False
-    inputs = [var._value for var in (*plan.request.given, *plan.request.assigned)]
-    weights = [param._value for param in plan.params if param._value is not None]
-    if {*map(type, inputs), *map(type, weights)} != {gpuArray}:
-        return False
-    key = (
-        (settings(), forced_method(), rank),
-        tuple([(x.shape, x.strides, x.dtype, x._address % 16) for x in inputs]),
-        tuple([(w._address, w.shape, w.strides, w.dtype) for w in weights]),
-    )
-    repeat = plan.repeats.get(key)
-    if repeat is None:
-        if len(plan.repeats) >= _MOST_REPEATS:
-            del plan.repeats[next(iter(plan.repeats))]
-        repeat = plan.repeats[key] = _Repeat()
-    repeat.runs += 1
-    if repeat.runs == _NOTED_RUN:
-        _note(repeat, plan, passes, inputs, weights)
+        if played:
+            for (holder, name), result in zip(self._places, results, strict=True):
+                setattr(holder, name, result)
+            if gauge is not None:
+                gauge.resume(summary)
         return True
-    if repeat.recorded is None:
-        return False
-    try:
-        results = repeat.recorded.run(inputs, iteration)
-    except OutOfMemoryError:  # layer by layer may still fit, or will say which layer does not
-        return False
-    for var, value in (*repeat.others, *zip(repeat.results, results, strict=True)):
-        var._value = value
-    return True
+
+    def _key(self, plan: Plan, seeds: Mapping[Variable, Any], inputs: list[Any]) -> Any:
+        """Labels on the host are inputs like any other; the one number of a seed is a constant."""
+        values: list[Any] = []
+        for var in (*plan.request.given, *plan.request.assigned):
+            value = var._value
+            if type(value) is np.ndarray and var not in self._data:
+                inputs.append(value)
+                value = value.shape, value.dtype.str
+            values.append(value)
+        values += [one if type(one) is gpuArray else np.asarray(one).item() for one in seeds.values()]
+        weights = [param._value for param in plan.params]
+        ders = [param.der for param in plan.params if seeds]
+        if (key := outline((values, weights, ders), inputs)) is None or not plan.request.testing:
+            return key
+        # New weights go layer by layer at first, since their sigmas are to be checked.
+        return key, tuple([one._address for one in weights if one is not None])

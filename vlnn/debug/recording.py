@@ -1,14 +1,16 @@
 """The statistics of one evaluation: queued on the device as it goes, and read once at its end."""
 
+import copy
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vlnn.base.backend import Array, Meter
 from vlnn.base.geometry import Epilogue
 from vlnn.cuda.array import gpuArray
+from vlnn.cuda.repeats import Repeats
 from vlnn.dagnn import options
 from vlnn.dagnn.arrays import Freed, on_gpu
 from vlnn.dagnn.blocks import ReLU
@@ -21,17 +23,19 @@ from vlnn.debug.readings import Label, as_floats, rows_from
 from vlnn.ops.data import Data, get_backend
 
 _DEVICES = 2  # a *slot* is a meter's row times this, plus 1 on the GPU
-_SLOT, _UNREAD = 1, -1  # its place in an entry, and what stands there meanwhile
+_UNREAD = -1  # stands for the slot of an array that is still to be measured
+
+_Label = tuple[str, str, str, str]
 
 
-class Labels(dict[tuple[str, str, str, str], int]):
+class Labels(dict[_Label, int]):
     """Numbers each label at first sight."""
 
     def __init__(self) -> None:
         self.listed: list[Label] = []
         self.are_updates: list[bool] = []
 
-    def __missing__(self, key: tuple[str, str, str, str]) -> int:
+    def __missing__(self, key: _Label) -> int:
         self[key] = len(self.listed)
         self.listed.append(Label(*key))
         self.are_updates.append(self.listed[-1].kind == "update")
@@ -47,13 +51,25 @@ class _Known(weakref.ref):
     slot: int
 
 
+class _Seen(NamedTuple):
+    """What is the same each time that a tape is played."""
+
+    entries: list[Any]
+    passes: list[Any]
+    params: list[tuple[int, str, str]]
+    summed: dict[str, str]
+    memory: int
+    fused: bool
+
+
 def _alike(other: Any, array: Array) -> bool:
     return type(other) is type(array) and other.shape == array.shape and other.dtype == array.dtype
 
 
 class Recording:
-    """earlier: the parameters of the last evaluation.
+    """It can serve as the evaluation's `Gauge`.
 
+    earlier: the parameters of the last evaluation.
     spare: if not None, `copies` gets this evaluation's, in the memory of these older ones.
     """
 
@@ -61,15 +77,16 @@ class Recording:
         self,
         evaluation: Evaluation,
         labels: Labels,
+        repeats: Repeats,
         earlier: Mapping[str, Array],
         spare: dict[str, Array] | None,
     ) -> None:
-        self.evaluation = evaluation
+        self.evaluation, self.repeats = evaluation, repeats
         self.params: dict[str, Array] = {}
         self.copies: dict[str, Array] = {}
         self._labels, self._earlier, self._spare = labels, earlier, spare
         self._meters: dict[bool, Meter] = {}
-        self._entries: list[list[int]] = []  # label, slot, size, pass
+        self._entries: list[tuple[int, int, int, int]] = []  # label, slot, size, pass
         self._passes: list[tuple[str, int, int]] = []  # layer if forward, clock's slot, memory
         self._variables: set[str] = set()
         self._summed: dict[str, str] = {}  # parameters with several shares, and the last's layer
@@ -77,15 +94,18 @@ class Recording:
         self._expired: list[_Known] = []
         self._memory = 0
         self._fused = False
-        self._unread: tuple[list[int], Array] | None = None  # an entry without its slot yet
-        self._late: list[tuple[list[int], tuple[str, str, str, str], Array]] = []  # likewise
+        self._unread: tuple[int, Array] | None = None  # an entry without its slot yet
+        # Parameters and their derivatives outlive the passes, and are measured many at a time.
+        self._late_params: list[tuple[int, str, str]] = []  # entry, layer, name
+        self._late_ders: list[tuple[int, Array]] = []
+        self._from_host: list[Any] = []  # labels and seeds, in the order of their rows
         inputs = evaluation.inputs.values()
         self._on_gpu = evaluation.net.device == "gpu" or any(map(on_gpu, inputs))
-        self._started = self._clock()
 
     # The evaluator's events
 
     def before_forward(self, step: Step) -> None:
+        self._start()
         self._catch_up()
         self._note_arguments(step._node, step.inputs, step.params)
         if step._node.foreign:  # it may write into its arguments
@@ -100,6 +120,7 @@ class Recording:
 
     def apply_chain(self, nodes: list[Node], x: Array, steps: Epilogue) -> Array:
         """Compute fused layers, in one kernel that also measures `x` and every layer's output."""
+        self._start()
         data, self._fused = Data(x), True
         tensor, epilogue = data.tensor(), data.epilogue(steps, data.shape)
         if not self._is_unread(x):
@@ -120,6 +141,7 @@ class Recording:
         return y
 
     def before_backward(self, step: Step) -> None:
+        self._start()
         node = step._node
         if self._may_fuse(node, ReLU) and not options.effective(node.block["opts"]):
             step._instead = self._relu_backward
@@ -154,11 +176,29 @@ class Recording:
             if param.der is not None:
                 self._summed[param.name] = layer
             label = layer, "backward", "param der", param.name
-            if param.der is None and not node.foreign:
-                self._note_late(label, der)
+            if param.der is None and der is not None and not node.foreign:
+                self._late_ders.append((self._enter(label, _UNREAD, der.size), der))
             else:  # a share that is about to be added, and freed
                 self._note(label, der, afresh=node.foreign)
         self._end_pass("")
+
+    def summary(self) -> list[Any]:
+        """The parameters are left out: how they are measured depends on the last evaluation."""
+        self._catch_up()
+        self._measure_ders()
+        state = self._entries, self._passes, self._late_params, self._summed
+        seen = _Seen(*map(copy.copy, state), self._memory, self._fused)
+        return [seen, self._meter(True).summary(), self._from_host]
+
+    def resume(self, summary: list[Any]) -> None:
+        seen, meter, from_host = summary
+        self._entries, self._passes = seen.entries.copy(), seen.passes.copy()
+        self._summed, self._memory, self._fused = seen.summed, seen.memory, seen.fused
+        self._late_params, params = seen.params, self.evaluation.net.params
+        self.params = {name: params[name]._value for _, _, name in seen.params}
+        self._meter(True).resume(meter)
+        for value in from_host:
+            self._measure(as_floats(value))
 
     def end(self) -> None:
         """Measure the derivatives that are sums over layers or over sub-batches."""
@@ -178,8 +218,13 @@ class Recording:
 
     # Measuring
 
-    def _meter(self, gpu: bool) -> Meter:
+    def _meter(self, gpu: bool) -> Any:
         return self._meters.get(gpu) or self._meters.setdefault(gpu, get_backend(gpu).meter())
+
+    def _start(self) -> None:
+        """An empty pass, whose end is the start of the first."""
+        if not self._passes:
+            self._end_pass("")
 
     def _clock(self) -> int:
         return self._meter(self._on_gpu).clock() * _DEVICES + self._on_gpu
@@ -200,22 +245,28 @@ class Recording:
         row, copy = self._meter(gpu).measure_change(array, *others)
         return row * _DEVICES + gpu, copy
 
-    def _enter(self, label: tuple[str, str, str, str], slot: int, size: int) -> list[int]:
-        self._entries.append(entry := [self._labels[label], slot, size, len(self._passes)])
-        return entry
+    def _enter(self, label: _Label, slot: int, size: int) -> int:
+        self._entries.append((self._labels[label], slot, size, len(self._passes)))
+        return len(self._entries) - 1
 
-    def _note(self, label: tuple[str, str, str, str], value: Any, afresh: bool = False) -> None:
+    def _fill_in(self, entry: int, slot: int) -> None:
+        label, _, size, position = self._entries[entry]
+        self._entries[entry] = label, slot, size, position
+
+    def _note(self, label: _Label, value: Any, afresh: bool = False) -> None:
         """An array that passes through a layer unchanged is not read again, unless `afresh`."""
         if (array := as_floats(value)) is not None:
             known = self._slot_of(array)
             slot = self._measure(array) if known is None or afresh else known
+            if known is None and self._on_gpu and not on_gpu(array):
+                self._from_host.append(value)
             if known is None:
                 self._remember(array, slot)
             elif afresh:
                 self._known[id(array)].slot = slot
             self._enter(label, slot, array.size)
 
-    def _note_result(self, label: tuple[str, str, str, str], value: Array, node: Node) -> None:
+    def _note_result(self, label: _Label, value: Array, node: Node) -> None:
         """What a convolution gives is left unread, since the next kernel often reads it anyway."""
         if value is not None and self._may_fuse(node, Convolving):
             self._unread = self._enter(label, _UNREAD, value.size), value
@@ -223,7 +274,7 @@ class Recording:
             self._note(label, value, afresh=node.foreign)
 
     def _may_fuse(self, node: Node, kind: type) -> bool:
-        fusing = self.evaluation.measure_chain is not None
+        fusing = self.evaluation.gauge is not None
         return fusing and isinstance(node.block, kind) and not node.foreign
 
     def _is_unread(self, array: Array) -> bool:
@@ -238,21 +289,20 @@ class Recording:
         for name, value in zip(node.layer.params, params, strict=True):
             if name not in self.params:
                 self.params[name] = value
-                self._note_late((layer, "forward", "param", name), value)
+                if (array := as_floats(value)) is not None:
+                    entry = self._enter((layer, "forward", "param", name), _UNREAD, array.size)
+                    self._late_params.append((entry, layer, name))
 
-    def _note_late(self, label: tuple[str, str, str, str], value: Any) -> None:
-        """Parameters and their derivatives outlive the evaluation, so they wait for its end, when
-        the host has time to spare."""
-        if (array := as_floats(value)) is not None:
-            self._late.append((self._enter(label, _UNREAD, array.size), label, array))
+    def _measure_ders(self) -> None:
+        late, self._late_ders = self._late_ders, []
+        for entry, der in late:
+            self._fill_in(entry, self._measure(der))
 
     def _measure_late(self) -> None:
-        late, self._late = self._late, []
-        for entry, (layer, _, kind, name), array in late:
-            if kind == "param":
-                entry[_SLOT] = self._measure_param(layer, name, array)
-            else:
-                entry[_SLOT] = self._measure(array)
+        self._measure_ders()
+        late, self._late_params = self._late_params, []
+        for entry, layer, name in late:
+            self._fill_in(entry, self._measure_param(layer, name, as_floats(self.params[name])))
 
     def _measure_param(self, layer: str, name: str, array: Array) -> int:
         earlier = self._earlier.get(name)
@@ -273,8 +323,9 @@ class Recording:
         """Give the entry that was left unread this slot, or else measure it now."""
         if self._unread is not None:
             (entry, array), self._unread = self._unread, None
-            entry[_SLOT] = self._measure(array) if slot is None else slot
-            self._remember(array, entry[_SLOT])
+            slot = self._measure(array) if slot is None else slot
+            self._fill_in(entry, slot)
+            self._remember(array, slot)
 
     def _slot_of(self, array: Any) -> int | None:
         known = self._known.get(id(array))
@@ -299,7 +350,7 @@ class Recording:
         self._end_pass("")
         # The device is still busy, so whatever is done before the wait costs no time.
         entries = np.array(self._entries, np.int64).reshape(-1, 4)
-        labels, slots, sizes, passes = entries[entries[:, _SLOT] != _UNREAD].T
+        labels, slots, sizes, passes = entries[entries[:, 1] != _UNREAD].T
         layers, clocks, memory = zip(*self._passes, strict=True)
         order = np.argsort(self._ranks(layers)[passes], kind="stable")
         tables = {gpu: meter.read() for gpu, meter in self._meters.items()}
@@ -308,7 +359,7 @@ class Recording:
             tallies[int(gpu) :: _DEVICES][: len(table)] = table
         rows = rows_from(tallies[slots], sizes)
         rows["label"], rows["iteration"] = labels, self.evaluation.iteration
-        rows["time"] = np.diff(tallies[[self._started, *clocks], -1])[passes]
+        rows["time"] = np.diff(tallies[list(clocks), -1])[passes - 1]
         rows["memory"] = np.array(memory)[passes]
         return rows[order]
 

@@ -12,8 +12,11 @@ import numpy as np
 from vlnn.base.backend import Array
 from vlnn.base.errors import Error, LabelError, LaunchError, NonFiniteError, OutOfMemoryError, warn
 from vlnn.base.site import current
+from vlnn.cuda.noting import afresh
+from vlnn.cuda.repeats import Repeats
 from vlnn.dagnn.evaluator import Evaluation
 from vlnn.dagnn.hooks import Batch, Hook, Step, Update
+from vlnn.dagnn.repeats import MOST_TAPES
 from vlnn.debug import catching
 from vlnn.debug.breakpoints import Breakpoint
 from vlnn.debug.readings import ROW
@@ -41,6 +44,7 @@ class Watcher(Hook):
         self._catch, self._ignore = catch, ignore
         self._camera = None if captures is None else Camera(captures, catch, ignore)
         self._labels = Labels()
+        self._repeats = Repeats(MOST_TAPES)
         self._history: deque[np.ndarray] = deque()
         self._rows_held = self._evaluations = 0
         self._running: list[_Run] = []  # more than one if a callback or a pause starts another
@@ -68,6 +72,7 @@ class Watcher(Hook):
                 self._capture(error, self._snapshot)
         finally:
             self._good, self._spare, self._snapshot = {}, {}, None
+            self._repeats.clear()
             if self._camera is not None:
                 self._camera.close()
             if self.writer is not None:
@@ -80,11 +85,12 @@ class Watcher(Hook):
     def begin(self, evaluation: Evaluation) -> None:
         self._judge_waiting()
         keep = bool(evaluation.derOutputs) and self._batch is None
-        recording = Recording(evaluation, self._labels, self._good, self._spare if keep else None)
+        spare = self._spare if keep else None
+        recording = Recording(evaluation, self._labels, self._repeats, self._good, spare)
         if self._camera is not None:
             self._snapshot = self._camera.take(evaluation, self._batch)
         if not any(stop._may_stop_in(evaluation.iteration) for stop in self.breakpoints):
-            evaluation.measure_chain = recording.apply_chain
+            evaluation.gauge = recording
         self._running.append(_Run(recording, self._snapshot))
 
     def before_forward(self, step: Step) -> None:
@@ -126,7 +132,7 @@ class Watcher(Hook):
 
     def _arrive(self, step: Step) -> Recording:
         if self._camera is not None:
-            self._camera.advance(all_the_way=step._node.foreign)
+            afresh(self._camera.advance, step._node.foreign)
         self._visit(step, before=True)
         return self._recording_of(step)
 
@@ -139,7 +145,7 @@ class Watcher(Hook):
                 stop._visit(step)
 
     def _ended(self, evaluation: Evaluation) -> _Run:
-        evaluation.measure_chain = None  # a cycle would keep the parameters' copies alive
+        evaluation.gauge = None  # a cycle would keep the parameters' copies alive
         evaluations = [run.recording.evaluation for run in self._running]
         return self._running.pop(evaluations.index(evaluation))
 

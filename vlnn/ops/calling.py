@@ -10,12 +10,16 @@ from typing import Annotated, Any, ParamSpec, TypedDict, TypeVar
 from vlnn.base.errors import ArgumentError, DataTypeError, DeviceError, LabelError, suggest
 from vlnn.base.settings import configure, settings
 from vlnn.base.site import current
+from vlnn.cuda.array import gpuArray
 from vlnn.cuda.paranoia import inspected
+from vlnn.cuda.repeats import Repeats, outline
 from vlnn.ops.data import is_empty
 from vlnn.ops.options import integer, number
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_repeats = Repeats(4096)  # a call that recurs on the GPU was checked before, and only launches
 
 Flag = Annotated[bool, "flag"]
 """An option that in MATLAB's style stands alone; every other is followed by its value."""
@@ -132,6 +136,15 @@ def op(*, needs_x: bool = True) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
         @functools.wraps(function)
         def call(*args: Any, **keywords: Any) -> Any:
+            if args and type(args[0]) in (gpuArray, list):
+                arrays: list[Any] = []
+                key = outline((*args, *keywords.values()), arrays)
+                if key is not None and arrays:
+                    compute = functools.partial(checked_call, args, keywords)
+                    return _repeats.run((name, key, *keywords), arrays, compute)
+            return checked_call(args, keywords)
+
+        def checked_call(args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
             outer, current.op = current.op, name
             try:
                 if not signature.is_plain(args, keywords):

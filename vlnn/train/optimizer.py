@@ -1,20 +1,23 @@
 """From derivatives to new parameters: rates, weight decay, moments, and the solver's state."""
 
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from matlab_compat import Struct, StructArray
 from vlnn.base.backend import Array
 from vlnn.base.errors import warn
+from vlnn.cuda.repeats import Repeats, outline
 from vlnn.dagnn import arrays
 from vlnn.dagnn.hooks import Update
 from vlnn.dagnn.network import DagNN
 from vlnn.dagnn.records import Parameter
 from vlnn.formats.fields import items_of
 from vlnn.ops.options import choice, number
-from vlnn.train.solvers import Gradient, Solver, moved_state, solver_for, weighted_sum
+from vlnn.train.solvers import Gradient, KernelSolver, Solver, moved_state, solver_for, weighted_sum
 
 _TRAITS = ("name", "trainMethod", "learningRate", "weightDecay", "fanout")
+_traits = operator.attrgetter(*_TRAITS)
 
 
 def trainable(params: Iterable[Parameter]) -> list[Parameter]:
@@ -39,18 +42,32 @@ class Optimizer:
         self.weight_decay = weight_decay
         self.learning_rate = 0.0
         self.states: dict[str, Any] = {}
+        self._repeats = Repeats(4)
 
     def propose(
         self, params: Iterable[Parameter], layers: Mapping[str, str], divisor: int
     ) -> tuple[list[Update], dict[str, Any]]:
         """The next values and states of those that have a derivative. Nothing is changed yet."""
+        chosen = [param for param in params if param.der is not None]
         updates, states = [], {}
-        for param in params:
-            if param.der is not None:
-                name = param.name
-                after, states[name] = self._step(param, divisor)
-                updates.append(Update(layers[name], name, param.der, param.value, after))
+        for param, (after, state) in zip(chosen, self._steps(chosen, divisor), strict=True):
+            updates.append(Update(layers[param.name], param.name, param.der, param.value, after))
+            states[param.name] = state
         return updates, states
+
+    def _steps(self, params: list[Parameter], divisor: int) -> list[tuple[Array, Any]]:
+        """On the GPU, a built-in rule whose state is one array is soon played from a tape."""
+
+        def compute() -> list[tuple[Array, Any]]:
+            return [self._step(param, divisor) for param in params]
+
+        inputs: list[Array] = []
+        key = outline([self.learning_rate, self.weight_decay, *self.options.values()], inputs)
+        operands = [(p.value, p.der, self.states.get(p.name, 0), *_traits(p)[1:]) for p in params]
+        forms = outline(operands, inputs)
+        if isinstance(self.solver, KernelSolver) and key and forms and inputs:
+            return self._repeats.run((self.solver, key, forms, divisor), inputs, compute)
+        return compute()
 
     def _step(self, param: Parameter, divisor: int) -> tuple[Array, Any]:
         state = self.states.get(param.name, 0)
@@ -87,7 +104,7 @@ class Optimizer:
     def describe(self, params: Iterable[Parameter], divisor: int) -> Struct:
         """All that the next updates depend on but values and derivatives, fit for a file."""
         entries = (
-            Struct({trait: param[trait] for trait in _TRAITS}, state=self.states.get(param.name, 0))
+            Struct(zip(_TRAITS, _traits(param), strict=True), state=self.states.get(param.name, 0))
             for param in params
         )
         return Struct(

@@ -61,6 +61,9 @@ class Loss(Layer):
             label_shape(inputs[0], inputs[1], per_score=kind in BINARY_LOSSES)
         return [ONE]
 
+    def _keeps_state(self) -> bool:
+        return True
+
     def _check_choices(self) -> None:
         if type(self) is Loss:
             choice(self.loss, "loss", LOSSES)

@@ -83,6 +83,9 @@ class DropOut(ElementWise):
     def _reads(self) -> Reads:
         return Reads.NOTHING
 
+    def _keeps_state(self) -> bool:
+        return not self._testing()
+
     def _passes_through(self, direction: str) -> bool:
         return self._testing()
 

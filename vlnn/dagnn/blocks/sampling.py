@@ -56,6 +56,9 @@ class WithTable(Unary):
             self._leftovers.key = size, spec
         return self._leftovers.table
 
+    def _keeps_state(self) -> bool:
+        return True
+
 
 class GridGenerator(WithTable):
     """A grid is linear in the transform's numbers, so a 1x1 convolution makes it."""

@@ -1,0 +1,156 @@
+"""Makes a `Tape` of a computation by watching it once."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from vlnn.base.site import current
+from vlnn.cuda.device import gpu
+from vlnn.cuda.driver import Queued
+from vlnn.cuda.faults import Launch
+from vlnn.cuda.launch import listener, listening
+from vlnn.cuda.memory import Buffer
+from vlnn.cuda.storage import Strided
+from vlnn.cuda.tape import Addresses, Builder, Call, Entry, Owners, Replay, Tape, arrays_in
+
+_T = TypeVar("_T")
+
+
+class _Notes:
+    """Holds buffers weakly, so that the computation frees them as it always does."""
+
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        self._first_buffer = gpu().pool.count
+        self._on_host = {id(x): k for k, x in enumerate(inputs) if not isinstance(x, Strided)}
+        self._regions: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary(
+            (x._owner, k) for k, x in enumerate(inputs) if isinstance(x, Strided)
+        )
+        self._origins: list[int] = [getattr(x, "_address", 0) for x in inputs]
+        self._entries: list[Entry] = []
+        self._fresh: list[tuple[int, int]] = []  # for the next entry
+        self._last_use: dict[int, int] = {}
+        self._effects = current.effects
+        # Of two inputs in one buffer, there is no telling which a launch means.
+        self._repeatable = len(self._regions) + len(self._on_host) == len(inputs)
+
+    def launched(self, queued: Queued, launch: Launch, arrays: list[Strided]) -> None:
+        places = {x._address: self._place(x) for x in arrays if x._owner is not None}
+        references = [(k, *places[v]) for k, v in enumerate(queued.values) if v in places]
+        self._enter(Replay(queued, launch, references))
+
+    def call(self, function: Callable[..., _T], arguments: tuple[Any, ...]) -> _T:
+        builder, effects = self._builder(arguments), current.effects
+        with listening(None):
+            results = function(*arguments)
+        self._effects += current.effects - effects
+        adopted = []
+        for position, array in enumerate(arrays_in(results)):
+            if not isinstance(array, Strided):
+                self._repeatable = False
+            elif array._owner not in self._regions:
+                adopted.append((position, self._add_region(array._owner, array._address)))
+        self._enter(Call(function, builder, adopted))
+        return results
+
+    def finish(self, results: Any) -> Tape | None:
+        builder, end = self._builder(results), len(self._entries)
+        allocated = {region for entry in self._entries for region, _ in entry.fresh}
+        kept = {region for region, use in self._last_use.items() if use == end}
+        held_elsewhere = allocated.intersection(self._regions.values()) - kept
+        if not self._repeatable or self._effects != current.effects or held_elsewhere or self._fresh:
+            return None
+        for region, use in self._last_use.items():
+            if use < end:
+                self._entries[use].spent.append(region)
+        return Tape(self._entries, len(self._origins), builder)
+
+    def _enter(self, work: Replay | Call) -> None:
+        self._entries.append(Entry(work, current.op, current.site, self._fresh, []))
+        self._fresh = []
+
+    def _add_region(self, owner: Any, origin: int) -> int:
+        self._regions[owner] = region = len(self._origins)
+        self._origins.append(origin)
+        self._last_use[region] = len(self._entries)
+        return region
+
+    def _place(self, array: Strided) -> tuple[int, int]:
+        """The array's region, which the next entry is taken to use, and its offset there."""
+        owner = array._owner
+        if owner not in self._regions:
+            if type(owner) is not Buffer or owner.number <= self._first_buffer:
+                self._repeatable = False  # it was neither given nor made here
+                return 0, 0
+            self._fresh.append((self._add_region(owner, owner.address), owner.size))
+        region = self._regions[owner]
+        self._last_use[region] = len(self._entries)
+        return region, array._address - self._origins[region]
+
+    def _builder(self, value: Any) -> Builder:
+        kind = type(value)
+        if kind is list or (kind is tuple and arrays_in(value)):
+            parts = {k: self._builder(item) for k, item in enumerate(value) if _varies(item)}
+            constants = [None if k in parts else item for k, item in enumerate(value)]
+            return functools.partial(_sequence, kind, constants, list(parts.items()))
+        if isinstance(value, Strided):
+            form = value.dtype, value.shape, value.strides
+            return functools.partial(_view, kind._view, *self._place(value), form)
+        if (region := self._on_host.get(id(value))) is not None:
+            return lambda owners, _: owners[region]
+        if isinstance(value, np.ndarray):
+            self._repeatable &= not value.ndim  # more than a number was computed on the host
+            number = value.copy()
+            return lambda *_: number.copy()
+        return lambda *_: value
+
+
+def _varies(value: Any) -> bool:
+    return type(value) is list or bool(arrays_in(value))
+
+
+def _sequence(
+    kind: type,
+    constants: list[Any],
+    parts: list[tuple[int, Builder]],
+    owners: Owners,
+    addresses: Addresses,
+) -> Any:
+    items = constants.copy()
+    for position, build in parts:
+        items[position] = build(owners, addresses)
+    return items if kind is list else tuple(items)
+
+
+def _view(
+    make: Callable[..., Strided],
+    region: int,
+    offset: int,
+    form: tuple[Any, ...],
+    owners: Owners,
+    addresses: Addresses,
+) -> Strided:
+    return make(owners[region], addresses[region] + offset, *form)
+
+
+def note(compute: Callable[[], _T], inputs: Sequence[Any]) -> tuple[_T, Tape | None]:
+    """What `compute` returns, and its tape, unless it did more than allocate and launch.
+
+    It may read only `inputs`, those on the host only through `afresh`. It must return, in lists
+    and tuples, every new array that it leaves alive. All else that it returns is a constant.
+    """
+    notes = _Notes(inputs)
+    with listening(notes):
+        results = compute()
+    return results, notes.finish(results)
+
+
+def afresh(function: Callable[..., _T], *arguments: Any) -> _T:
+    """Call a function that a tape must call again, since it has a state or reads from the host.
+
+    Its results must be laid out in the same way each time.
+    """
+    notes = listener()
+    return notes.call(function, arguments) if isinstance(notes, _Notes) else function(*arguments)
