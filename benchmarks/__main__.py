@@ -92,6 +92,8 @@ def main(arguments: list[str] | None = None) -> int:
             print(*(f"{section}: {name}" for name, _ in rows), sep="\n")
         return 0
     torch.set_num_threads(thread_count())
+    if options.device == "gpu":  # or most of the time goes to freeing the autotuner's scratch
+        torch._C._cudnn_set_conv_benchmark_empty_cache(False)
     started = time.monotonic()
     report = Report(_machine(options.device), options.json)
     for section, bench, rows in _plan(options):

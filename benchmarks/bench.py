@@ -5,7 +5,7 @@ import gc
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,19 +116,21 @@ class Bench:
         self.wait()
         return (time.perf_counter() - start) / repeats
 
-    def time(self, calls: Mapping[str, Call], between: Call | None = None) -> dict[str, float]:
+    def time(
+        self, calls: Mapping[str, Call], between: Call | None = None, rivals: Collection[str] = ()
+    ) -> dict[str, float]:
         """Median seconds of each call, taken in turns so that noise hits all alike.
 
-        `between` runs, untimed, before every single call. At least three rounds are made; a call
-        that takes twice as long as a rival in the first is not made again.
+        `between` runs, untimed, before every single call. At least three rounds are made; one of
+        the `rivals` that takes twice as long as another in the first is not made again.
         """
         for call in calls.values():
-            for _ in range(3 if self.on_gpu else 1):  # compiling, autotuning, capturing graphs
+            for _ in range(4 if self.on_gpu else 1):  # compiling, autotuning, making tapes
                 call()
         first = {name: self._sample(call, 1) for name, call in calls.items()}
-        rivals = [seconds for name, seconds in first.items() if name != "vlnn"]
+        hopeless = 2 * min((first[name] for name in rivals), default=math.inf) + 1e-3
         samples: dict[str, list[float]] = {
-            name: [] for name in calls if name == "vlnn" or first[name] < 2 * min(rivals) + 1e-3
+            name: [] for name in calls if name not in rivals or first[name] < hopeless
         }
         sample_seconds = min(self.seconds / 20, 0.05)
         deadline = time.perf_counter() + self.seconds
@@ -146,6 +148,6 @@ class Bench:
         self, what: str, ours: Call, rivals: Mapping[str, Call], between: Call | None = None
     ) -> Figure:
         """vlnn against the quickest of the rivals, which the note names."""
-        seconds = self.time({"vlnn": ours, **rivals}, between)
+        seconds = self.time({"vlnn": ours, **rivals}, between, rivals)
         best = min(rivals, key=seconds.__getitem__)
         return Figure(what, "ms", seconds["vlnn"] * 1e3, seconds[best] * 1e3, note=best)

@@ -20,7 +20,8 @@ from benchmarks.networks import NETWORKS
 from vlnn import dagnn
 from vlnn.debug import Debugger
 
-_WARM_UP = 2  # steps; the first one under a debugger locks the pages for its captures
+_WARM_UP = {"gpu": 6, "cpu": 2}  # steps, in which tapes are made and a capture's pages locked
+_TIMED = {"gpu": 20, "cpu": 1}
 _ROUNDS = 3
 _RATE = 1e-6
 
@@ -28,7 +29,8 @@ _RATE = 1e-6
 class _Training:
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
-        self._steps = _WARM_UP + (8 if bench.on_gpu else 1)
+        self._warm_up = _WARM_UP[bench.device]
+        self._steps = self._warm_up + _TIMED[bench.device]
         size = NETWORKS["resnet50"].input_size(bench.device)
         self.net: dagnn.DagNN = NETWORKS["resnet50"].build()
         self.net.addLayer("loss", dagnn.Loss(), ["prediction", "label"], "objective")
@@ -39,7 +41,7 @@ class _Training:
 
     def _fetch(self, *_: Any) -> dict[str, Any]:
         """The inputs. The clock runs from the end of the warm-up to the start of an extra step."""
-        if len(self._times) in (_WARM_UP, self._steps):
+        if len(self._times) in (self._warm_up, self._steps):
             self._bench.wait()
         self._times.append(time.perf_counter())
         return self._inputs
@@ -70,7 +72,8 @@ class _Training:
     def milliseconds(self, loop: Callable[["_Training"], None]) -> float:
         self._times = []
         loop(self)
-        return 1e3 * (self._times[self._steps] - self._times[_WARM_UP]) / (self._steps - _WARM_UP)
+        seconds = self._times[self._steps] - self._times[self._warm_up]
+        return 1e3 * seconds / _TIMED[self._bench.device]
 
 
 def _costs(bench: Bench, loop: Callable[[_Training], None]) -> Iterator[Figure]:

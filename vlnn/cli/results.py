@@ -2,7 +2,6 @@
 
 import colorsys
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,7 +15,9 @@ from matlab_compat.images.read import EXTENSIONS
 from vlnn.base.errors import ArgumentError, ModelFileError
 from vlnn.cli.models import refuse_to_overwrite
 from vlnn.formats import write_variables
+from vlnn.formats.fields import identifier
 
+_LONGEST_NAME = 48  # of the 63 that MATLAB allows, which leaves room for a number
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # as a step of hue, it keeps any number of labels apart
 
 
@@ -27,12 +28,6 @@ def top_classes(scores: np.ndarray, names: Sequence[str], count: int) -> list[di
         {"class": k + 1, "name": names[k] if named else "", "score": scores[k]}
         for k in np.argsort(-scores, kind="stable")[:count].tolist()
     ]
-
-
-def _identifier(name: str) -> str:
-    """A name from a model, made harmless in a path and valid in MATLAB."""
-    word = re.sub(r"\W", "_", name, flags=re.ASCII)[:48]
-    return word if word[:1].isalpha() else f"x{word}"
 
 
 def _numbered(name: str, separator: str) -> Iterator[str]:
@@ -57,7 +52,7 @@ class Folder:
         return str(path.resolve()).casefold()  # many file systems ignore case
 
     def _write(self, source: Path, variable: str, *image: np.ndarray) -> Path:
-        stem = f"{source.stem}-{_identifier(variable)}" if variable else source.stem
+        stem = f"{source.stem}-{identifier(variable, _LONGEST_NAME)}" if variable else source.stem
         for name in _numbered(stem, "-"):
             path = self._path / source.parent / f"{name}.png"
             if self._key(path) not in self._taken and (self._force or not path.exists()):
@@ -103,7 +98,8 @@ class Archive:
         contents: dict[str, Any] = {"files": self._files}
         for name, values in self._values.items():
             taken = {*contents, "file", "allow_pickle"}  # np.savez has parameters of these names
-            keys[name] = next(key for key in _numbered(_identifier(name), "_") if key not in taken)
+            candidates = _numbered(identifier(name, _LONGEST_NAME), "_")
+            keys[name] = next(key for key in candidates if key not in taken)
             one_size = len({value.shape for value in values}) == 1
             contents[keys[name]] = np.stack(values, axis=3) if one_size else values
         if keys and self._path.suffix.lower() == ".mat":

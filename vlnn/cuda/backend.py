@@ -10,8 +10,6 @@ from vlnn.cuda.meter import GpuMeter as meter
 from vlnn.cuda.pooling import pool_backward, pool_forward
 from vlnn.cuda.softmax import softmax_backward, softmax_forward
 
-name = "gpu"
-
 __all__ = [
     "apply_epilogue",
     "bnorm_backward",
@@ -26,7 +24,6 @@ __all__ = [
     "lrn_backward",
     "lrn_forward",
     "meter",
-    "name",
     "pool_backward",
     "pool_forward",
     "relu_backward",

@@ -8,7 +8,7 @@ import itertools
 import logging
 import sys
 from collections.abc import Iterator
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from vlnn.base.cache import cache_folder, ctrl_c_postponed, read_entry, write_entry
@@ -16,13 +16,21 @@ from vlnn.cuda.arguments import Signature
 from vlnn.cuda.kernel import Kernel
 
 _PACKAGE = Path(__file__).parents[1]
+_COMPILERS = ("numba", "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink")
 _compilations = itertools.count(1)
+
+
+def _version_of(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:  # NVIDIA's may come from a toolkit instead
+        return None
 
 
 @functools.cache
 def _toolchain_digest() -> bytes:
     """Of the compiler, and of all the source that a kernel may call."""
-    digest = hashlib.sha256(f"{version('numba')} {version('numba-cuda')}".encode())
+    digest = hashlib.sha256(repr([_version_of(name) for name in _COMPILERS]).encode())
     for folder in ("base", "kernels", "cuda"):
         for path in sorted((_PACKAGE / folder).rglob("*.py")):
             digest.update(path.read_bytes())

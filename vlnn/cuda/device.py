@@ -1,5 +1,6 @@
 """The process's GPU, opened on first use."""
 
+import numbers
 import os
 import threading
 from typing import Any
@@ -40,9 +41,12 @@ class Gpu:
     def allocate(self, size: int) -> Buffer:
         if self.loans.ended or self.loans.waiting:
             self.settle_loans()
-        if settings().checks == "paranoid":
-            return self.checked(self.pool.allocate_guarded, size)
-        return self.checked(self.pool.allocate, size)
+        try:
+            if settings().checks == "paranoid":
+                return self.pool.allocate_guarded(size)
+            return self.pool.allocate(size)
+        except DriverError as failure:
+            raise self.history.explain(failure) from None
 
     def settle_loans(self) -> None:
         with self.lock:
@@ -107,7 +111,7 @@ def gpuDevice(index: int | None = None) -> Limits:
     """Describe the GPU in use. Before its first use, `index` (from 1) chooses which it is."""
     if index is None:
         return gpu().limits
-    if index != int(index) or index < 1:
+    if not isinstance(index, numbers.Real) or not index >= 1 or index % 1 != 0:
         raise ArgumentError(f"GPUs are numbered from 1, as in MATLAB; got {index!r}.")
     opened = gpu(int(index) - 1)
     if opened.ordinal != index - 1:

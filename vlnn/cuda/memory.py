@@ -147,9 +147,14 @@ class Pool:
                 return None
         return self._driver.allocate(size)
 
-    def _free_spares(self) -> None:
-        spare, self._spare, self._spare_bytes = self._spare, defaultdict(list), 0
-        for addresses in spare.values():
+    def _free_spares(self, down_to: int = 0) -> None:
+        """The largest first, which takes the fewest calls."""
+        for size in sorted(self._spare, reverse=True):
+            if self._spare_bytes <= down_to:
+                break
+            addresses = self._spare[size]
+            del self._spare[size]
+            self._spare_bytes -= size * len(addresses)
             for address in addresses:
                 self._driver.free(address)
 
@@ -164,7 +169,7 @@ class Pool:
             else:
                 self._driver.free(lease.address)
         if self._spare_bytes > _SPARE_TOTAL:  # the sizes in use will soon come back
-            self._free_spares()
+            self._free_spares(_SPARE_TOTAL // 2)
 
     def _out_of_memory(self, wanted: int) -> OutOfMemoryError:
         report, cap = self.report(), settings().memory

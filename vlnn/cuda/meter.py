@@ -1,6 +1,5 @@
 """The GPU's `Meter`: it batches small arrays, and waits for the device only in `read`."""
 
-import functools
 import itertools
 import math
 from typing import Any
@@ -11,6 +10,7 @@ from vlnn.base.backend import Array
 from vlnn.base.geometry import Epilogue
 from vlnn.cuda import tally
 from vlnn.cuda.array import contiguous, empty, from_host, gather
+from vlnn.cuda.array.layout import has_no_gaps
 from vlnn.cuda.device import gpu
 from vlnn.cuda.launch import launch
 from vlnn.cuda.noting import afresh
@@ -31,19 +31,9 @@ class _Queue(list[_Task]):
     nbytes = 0
 
 
-@functools.lru_cache(maxsize=4096)
-def _has_no_gaps(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
-    for stride, length in sorted(zip(strides, shape, strict=True)):
-        if length > 1 and stride != itemsize:
-            return False
-        itemsize *= length
-    return True
-
-
 def dense(array: Array) -> Array:
     """The array if it fills one run of memory, with its axes in any order; else such a copy."""
-    fills = _has_no_gaps(array.shape, array.strides, array.dtype.itemsize)
-    return array if fills else contiguous(array)
+    return array if has_no_gaps(array) else contiguous(array)
 
 
 def _folded(bounds: tuple[int, ...], scratch: Array) -> Array:
@@ -118,8 +108,10 @@ class GpuMeter:
         self.flush()
         self._fold()
         table = np.zeros((self._count, tally.FIELDS))
-        for rows, part in self._folded:
-            table[list(rows)] = gather(part)
+        if self._folded:
+            rows, parts = zip(*self._folded, strict=True)
+            order = np.concatenate(rows)  # before the wait, when the host has time to spare
+            table[order] = gather(np.concatenate(parts) if parts[1:] else parts[0])
         return table
 
     def _chain(

@@ -60,7 +60,8 @@ class _Notes:
         allocated = {region for entry in self._entries for region, _ in entry.fresh}
         kept = {region for region, use in self._last_use.items() if use == end}
         held_elsewhere = allocated.intersection(self._regions.values()) - kept
-        if not self._repeatable or self._effects != current.effects or held_elsewhere or self._fresh:
+        unwritten = self._fresh  # results that no launch has touched
+        if not self._repeatable or self._effects != current.effects or held_elsewhere or unwritten:
             return None
         for region, use in self._last_use.items():
             if use < end:

@@ -336,20 +336,20 @@ def request_for(
         tuple(given),
         tuple(seeded),
         None if outputs is None else tuple(net.vars[outputs]),
-        None if wrt is None else tuple(one for name in wrt for one in _named(net, name)),
+        None if wrt is None else _named(net, wrt),
         precious=tuple([var for var in net.vars if var.precious]),
         testing=net.mode == "test",
         conserve=bool(net.conserveMemory),
     )
 
 
-def _named(net: DagNN, name: str) -> list[Variable | Parameter]:
+def _named(net: DagNN, names: list[str]) -> tuple[Variable | Parameter, ...]:
     """A variable and a parameter may have the same name."""
-    found: list[Any] = [table[name] for table in (net.vars, net.params) if name in table]
-    if not found:
+    if unknown := set(names).difference(net.params.keys(), net.vars.keys()):
+        name = min(unknown, key=names.index)
         hint = suggest(name, [*net.params.keys(), *net.vars.keys()])
         raise UnknownNameError(f"the network has no variable or parameter {name!r}. {hint}")
-    return found
+    return *net.vars._among(names), *net.params._among(names)
 
 
 def _seed(plan: Plan, var: Variable, seed: Any) -> Array:

@@ -276,7 +276,7 @@ def as_names(given: Any, what: str) -> list[str]:
     for name in names:
         if not isinstance(name, str) or not name:
             raise ArgumentError(f"{what} must be text that is not empty; got {name!r}")
-    return [str(name) for name in names]
+    return list(map(str, names))
 
 
 def _renamed(table: ByName[Any]) -> dict[str, str]:

@@ -98,6 +98,8 @@ class Hook:
     `gauge`, no layers are fused, and a backward step has all of its layer's inputs and outputs.
     """
 
+    reads_solver = True  # else a batch's may be empty, which saves a trainer the work
+
     def begin(self, evaluation: Evaluation) -> None: ...
 
     def before_forward(self, step: Step) -> None: ...

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from vlnn.base.errors import GraphError, UnknownLayerError
+from vlnn.base.errors import GraphError, UnknownLayerError, listed
 from vlnn.dagnn import fusion, registry
 from vlnn.dagnn.blocks import DropOut
 from vlnn.dagnn.layer import Layer, Reads, is_stock
@@ -200,7 +200,7 @@ def _refuse_what_cannot_run(nodes: list[Node]) -> None:
     unknown = {n.layer.name: n.block for n in nodes if isinstance(n.block, registry.UnknownLayer)}
     if unknown:
         first, *rest = unknown
-        others = ", ".join(f"{name!r} of type {unknown[name].type!r}" for name in rest[:20])
+        others = listed(f"{name!r} of type {unknown[name].type!r}" for name in rest)
         also = f" Also needed and unknown: {others}." if rest else ""
         refusal = UnknownLayerError(unknown[first]._explanation() + also)
         refusal.layer, refusal.direction = first, "forward"
@@ -214,7 +214,7 @@ def _refuse_what_cannot_run(nodes: list[Node]) -> None:
 
 
 def _listed(names: Iterable[str]) -> str:
-    return ", ".join(map(repr, names))
+    return listed(map(repr, names))
 
 
 def _backward_steps(nodes: list[Node], request: Request) -> list[Backward]:

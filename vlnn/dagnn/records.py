@@ -143,6 +143,11 @@ class Parameter(Record):
         self._spec = spec_of(self._value)
         self._misordered = _is_misordered(self._value)
 
+    def _update(self, value: Array) -> None:
+        """Assign an array of the same shape, type and device, which need not be looked at."""
+        self._value = value
+        self._misordered = type(value) is np.ndarray and _is_misordered(value)
+
     def _reorder(self) -> None:
         """Put the value in that order for good, unless someone could still edit it in place."""
         references = sys.getrefcount(self._value) - 1  # less the argument
@@ -246,6 +251,10 @@ class ByName(Sequence[Item]):
         if not isinstance(name, Iterable):
             raise ArgumentError(f"the name of a {self._kind} must be text; got {name!r}")
         return [self._find(one) for one in name]
+
+    def _among(self, names: Iterable[str]) -> list[Item]:
+        items, indices = self._items, self._indices
+        return [items[indices[name]] for name in names if name in indices]
 
     def _append(self, name: str, item: Item) -> None:
         self._indices[name] = len(self._items)

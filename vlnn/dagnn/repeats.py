@@ -77,7 +77,7 @@ class Recurrence:
 
         only_predicts = plan.request.testing and not seeds and gauge is None
         summary, *results = (gauge.repeats if gauge else self._repeats).run(
-            (gauge and plan, evaluation._rank, key),
+            (plan if gauge else None, evaluation._rank, key),
             inputs,
             compute,
             evaluation.iteration,
@@ -99,7 +99,8 @@ class Recurrence:
                 inputs.append(value)
                 value = value.shape, value.dtype.str
             values.append(value)
-        values += [one if type(one) is gpuArray else np.asarray(one).item() for one in seeds.values()]
+        for seed in seeds.values():
+            values.append(seed if type(seed) is gpuArray else np.asarray(seed).item())
         weights = [param._value for param in plan.params]
         ders = [param.der for param in plan.params if seeds]
         if (key := outline((values, weights, ders), inputs)) is None or not plan.request.testing:

@@ -10,12 +10,13 @@ import numpy as np
 
 from matlab_compat import Cell, Struct
 from vlnn.base.errors import ArgumentError, Error, GraphError, ModelFileError, UnknownNameError
+from vlnn.base.files import PathName
 from vlnn.dagnn.text import inert
 from vlnn.debug.custom import CustomCode
 from vlnn.debug.encoding import Held, decode, encode
 from vlnn.debug.readings import ROW, Label
 from vlnn.debug.scene import Scene, conforming
-from vlnn.debug.trace import PathName, Trace
+from vlnn.debug.trace import Trace
 from vlnn.debug.tracefile import checked
 from vlnn.formats.fields import items_of
 from vlnn.formats.files import read_variables, write_variables

@@ -61,7 +61,7 @@ class Collector(Hook):
         other = self._values.get(name)
         if other is None or not is_float(own) or squeezed(own.shape) != squeezed(other.shape):
             return own
-        return placed(other.reshape(own.shape), "gpu" if arrays.on_gpu(own) else "cpu", own.dtype)
+        return placed(other.reshape(own.shape), arrays.device_of(own), own.dtype)
 
 
 def compare(

@@ -2,18 +2,18 @@
 
 import contextlib
 import numbers
-import os
 from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from vlnn.base.errors import ArgumentError, ModelFileError, warn
+from vlnn.base.files import PathName, checked_path
 from vlnn.base.site import current
 from vlnn.dagnn.graph import Names, as_names
 from vlnn.dagnn.hooks import Step, attached
 from vlnn.dagnn.network import DagNN
 from vlnn.debug.breakpoints import Breakpoint, enter_pdb
-from vlnn.debug.trace import PathName, Trace
+from vlnn.debug.trace import Trace
 from vlnn.debug.tracefile import TraceWriter
 from vlnn.debug.watcher import Watcher
 from vlnn.ops.options import choice
@@ -119,9 +119,7 @@ def current_iteration() -> int | None:
 
 
 def _path(given: Any, name: str) -> Path | None:
-    if given is not None and not isinstance(given, str | os.PathLike):
-        raise ArgumentError(f"{name} must be a path; got {given!r}")
-    return None if given is None else Path(given).expanduser().absolute()
+    return None if given is None else checked_path(given, name).absolute()
 
 
 def _iterations(given: Any) -> Container[int] | None:

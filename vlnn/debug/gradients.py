@@ -104,7 +104,7 @@ def _case_of_block(block: Layer, inputs: Any, params: Any, mode: str | None) -> 
 
 
 def _like(value: Any, model: Any) -> Any:
-    return placed(value, "gpu" if arrays.on_gpu(model) else "cpu", model.dtype)
+    return placed(value, arrays.device_of(model), model.dtype)
 
 
 class _Probe:

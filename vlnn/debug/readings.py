@@ -7,10 +7,9 @@ import numpy as np
 from vlnn.base.backend import Array
 from vlnn.cuda.array import gpuArray
 from vlnn.dagnn.arrays import on_gpu
-from vlnn.ops.data import as_array, get_backend
+from vlnn.ops.data import FLOATS, as_array, get_backend
 
 _ARRAYS = (gpuArray, np.ndarray)
-_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 KINDS = {
     "input": "the input",
@@ -79,16 +78,15 @@ def as_floats(value: Any) -> Array:
         value = np.array([value])
     if value.dtype.kind not in "biuf" or 0 in value.shape:
         return None
-    if value.dtype in _FLOATS:
+    if value.dtype in FLOATS:
         return value
     return value.astype(np.float32 if value.dtype.itemsize < 4 else np.float64)
 
 
-def rows_from(tallies: np.ndarray, sizes: Any) -> np.ndarray:
-    """`ROW`s with their statistics filled in, from the rows of a meter's table."""
-    rows = np.zeros(len(tallies), ROW)
+def fill_statistics(rows: np.ndarray, tallies: np.ndarray) -> np.ndarray:
+    """Fill in `ROW`s that have their sizes, from the rows of a meter's table."""
     low, high, total, squares, bad, _ = tallies.T
-    rows["size"], rows["nonfinite"] = sizes, bad
+    rows["nonfinite"] = bad
     finite = rows["size"] - bad
     found = low, high, total / np.maximum(finite, 1), np.sqrt(squares)
     rows["min"], rows["max"], rows["mean"], rows["norm"] = np.where(finite > 0, found, np.nan)
@@ -100,4 +98,6 @@ def statistics(array: Array) -> Statistics:
     array = as_floats(as_array(array, "the array"))
     meter = get_backend(on_gpu(array)).meter()
     meter.measure(array)
-    return Statistics(*rows_from(meter.read(), array.size)[list(Statistics._fields)][0].item())
+    rows = np.zeros(1, ROW)
+    rows["size"] = array.size
+    return Statistics(*fill_statistics(rows, meter.read())[list(Statistics._fields)][0].item())

@@ -1,6 +1,5 @@
 """The statistics of one evaluation: queued on the device as it goes, and read once at its end."""
 
-import copy
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from vlnn.dagnn.evaluator import Evaluation
 from vlnn.dagnn.hooks import Step, Update
 from vlnn.dagnn.layer import Derivatives
 from vlnn.dagnn.plan import Node
-from vlnn.debug.readings import Label, as_floats, rows_from
+from vlnn.debug.readings import ROW, Label, as_floats, fill_statistics
 from vlnn.ops.data import Data, get_backend
 
 _DEVICES = 2  # a *slot* is a meter's row times this, plus 1 on the GPU
@@ -33,13 +32,16 @@ class Labels(dict[_Label, int]):
 
     def __init__(self) -> None:
         self.listed: list[Label] = []
-        self.are_updates: list[bool] = []
+        self._are_updates = bytearray()
 
     def __missing__(self, key: _Label) -> int:
         self[key] = len(self.listed)
         self.listed.append(Label(*key))
-        self.are_updates.append(self.listed[-1].kind == "update")
+        self._are_updates.append(self.listed[-1].kind == "update")
         return self[key]
+
+    def are_updates(self) -> np.ndarray:
+        return np.frombuffer(bytes(self._are_updates), bool)
 
 
 class _Known(weakref.ref):
@@ -186,8 +188,8 @@ class Recording:
         """The parameters are left out: how they are measured depends on the last evaluation."""
         self._catch_up()
         self._measure_ders()
-        state = self._entries, self._passes, self._late_params, self._summed
-        seen = _Seen(*map(copy.copy, state), self._memory, self._fused)
+        lists = self._entries.copy(), self._passes.copy(), self._late_params
+        seen = _Seen(*lists, self._summed, self._live_bytes(), self._fused)
         return [seen, self._meter(True).summary(), self._from_host]
 
     def resume(self, summary: list[Any]) -> None:
@@ -336,11 +338,13 @@ class Recording:
         known.slot, known.nbytes = slot, array.nbytes
         self._memory += known.nbytes
 
-    def _end_pass(self, forward_layer: str) -> None:
+    def _live_bytes(self) -> int:
         while self._expired:
             self._memory -= self._expired.pop().nbytes
-        unread = 0 if self._unread is None else self._unread[1].nbytes
-        self._passes.append((forward_layer, self._clock(), self._memory + unread))
+        return self._memory + (0 if self._unread is None else self._unread[1].nbytes)
+
+    def _end_pass(self, forward_layer: str) -> None:
+        self._passes.append((forward_layer, self._clock(), self._live_bytes()))
 
     # Reading
 
@@ -350,18 +354,19 @@ class Recording:
         self._end_pass("")
         # The device is still busy, so whatever is done before the wait costs no time.
         entries = np.array(self._entries, np.int64).reshape(-1, 4)
-        labels, slots, sizes, passes = entries[entries[:, 1] != _UNREAD].T
-        layers, clocks, memory = zip(*self._passes, strict=True)
-        order = np.argsort(self._ranks(layers)[passes], kind="stable")
+        entries = entries[entries[:, 1] != _UNREAD]
+        layers, *columns = zip(*self._passes, strict=True)
+        clocks, memory = np.array(columns)
+        order = np.argsort(self._ranks(layers)[entries[:, 3]], kind="stable")
+        rows = np.zeros(len(entries), ROW)
+        rows["label"], slots, rows["size"], passes = entries[order].T
+        rows["iteration"], rows["memory"] = self.evaluation.iteration, memory[passes]
         tables = {gpu: meter.read() for gpu, meter in self._meters.items()}
         tallies = np.empty((max(map(len, tables.values())) * _DEVICES, 6))
         for gpu, table in tables.items():
             tallies[int(gpu) :: _DEVICES][: len(table)] = table
-        rows = rows_from(tallies[slots], sizes)
-        rows["label"], rows["iteration"] = labels, self.evaluation.iteration
-        rows["time"] = np.diff(tallies[list(clocks), -1])[passes - 1]
-        rows["memory"] = np.array(memory)[passes]
-        return rows[order]
+        rows["time"] = np.diff(tallies[clocks, -1])[passes - 1]
+        return fill_statistics(rows, tallies.take(slots, axis=0))
 
     def _ranks(self, layers: Sequence[str]) -> np.ndarray:
         """A chain is computed in the place of its last layer; this puts the others back."""

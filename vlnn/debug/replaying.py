@@ -10,6 +10,7 @@ import numpy as np
 
 from vlnn.base import random
 from vlnn.base.errors import ArgumentError, GraphError, UnknownLayerError, warn
+from vlnn.base.files import PathName
 from vlnn.base.settings import configure
 from vlnn.dagnn.arrays import checked_device
 from vlnn.dagnn.hooks import Batch, Hook, Step
@@ -21,7 +22,7 @@ from vlnn.debug.encoding import Held, mapped
 from vlnn.debug.readings import ROW
 from vlnn.debug.scene import Scene
 from vlnn.debug.snapshot import held, state_of
-from vlnn.debug.trace import PathName, Trace
+from vlnn.debug.trace import Trace
 from vlnn.debug.watcher import Watcher
 from vlnn.train import replay_updates
 

@@ -109,7 +109,7 @@ class Scene:
         net.move(device)
         for param in net.params:
             value = self.unpacked(params[param.name], device)
-            param.value = arrays.moved(value, "gpu" if arrays.on_gpu(value) else "cpu")
+            param.value = arrays.moved(value, arrays.device_of(value))
             for trait, setting in zip(_TRAITS, self.unpacked(self.traits[param.name]), strict=True):
                 param[trait] = setting
         for name in states:

@@ -1,19 +1,17 @@
 """`Trace`: the statistics of a run, to look at."""
 
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from vlnn.base.errors import ArgumentError, UnknownNameError, suggest
+from vlnn.base.files import PathName
 from vlnn.base.settings import format_bytes
 from vlnn.dagnn.text import Printed, tables
 from vlnn.debug import plots
 from vlnn.debug.readings import KINDS, Label, Reading, Statistics
 from vlnn.debug.tracefile import read_trace
-
-PathName = str | os.PathLike[str]
 
 _NUMBERS = Reading._fields[1 + len(Label._fields) :]
 _HEADER = "layer", "pass", "kind", "tensor", *Statistics._fields[2:], "non-finite", "ms", "memory"

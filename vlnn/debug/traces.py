@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from vlnn.base.errors import ArgumentError
+from vlnn.base.files import PathName
 from vlnn.debug.comparison import Comparison, Difference
 from vlnn.debug.readings import Label
-from vlnn.debug.trace import PathName, Trace
+from vlnn.debug.trace import Trace
 from vlnn.ops.options import number
 
 _TOLERANCE = 1e-4

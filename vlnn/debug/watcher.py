@@ -2,6 +2,7 @@
 
 import bdb
 import contextlib
+import shlex
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class Watcher(Hook):
         self.writer: TraceWriter | None = None
         self._catch, self._ignore = catch, ignore
         self._camera = None if captures is None else Camera(captures, catch, ignore)
+        self.reads_solver = captures is not None
         self._labels = Labels()
         self._repeats = Repeats(MOST_TAPES)
         self._history: deque[np.ndarray] = deque()
@@ -194,7 +196,7 @@ class Watcher(Hook):
         rows = self._file(recording.read(), bool(updates))
         faults = [
             row
-            for row in rows[rows["nonfinite"] > 0]
+            for row in rows.take(rows["nonfinite"].nonzero()[0])
             if (label := labels[row["label"]]).kind != "update" and label.tensor not in self._ignore
         ]
         if not (faults and catch and self._catch):
@@ -235,11 +237,13 @@ class Watcher(Hook):
 
     def _with_updates_first(self, rows: np.ndarray) -> np.ndarray:
         """A loop's own updates are seen one evaluation late, and belong to the one before."""
-        is_update = np.array(self._labels.are_updates)[rows["label"]]
-        updates = rows[is_update & ((rows["norm"] > 0) | (rows["nonfinite"] > 0))]
+        is_update = self._labels.are_updates()[rows["label"]]
+        moved = np.flatnonzero(is_update & ((rows["norm"] > 0) | (rows["nonfinite"] > 0)))
+        rows = rows.take(np.concatenate([moved, np.flatnonzero(~is_update)]))
+        updates = rows[: len(moved)]
         updates["iteration"], updates["evaluation"] = self._good_iteration, self._evaluations - 1
         updates["time"] = updates["memory"] = 0
-        return np.concatenate([updates, rows[~is_update]])
+        return rows
 
     # Capturing
 
@@ -263,4 +267,4 @@ class Watcher(Hook):
         self.captured.append(path)
         vars(error)["capture"] = path
         if not isinstance(error, Error):
-            error.add_note(f"To see it again: vlnn replay {path}")
+            error.add_note(f"To see it again: vlnn replay {shlex.quote(str(path))}")

@@ -1,6 +1,7 @@
 """MATLAB spells one thing in many ways. These read any of them, and write the usual one."""
 
 import numbers
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -112,3 +113,9 @@ def _list_for_matlab(items: list[Any] | tuple[Any, ...]) -> Any:
     if is_matrix and all(isinstance(item, numbers.Real) for row in rows for item in row):
         return np.array(rows, float) if rows[0] else np.zeros((0, 0))
     return Cell(map(for_matlab, items))
+
+
+def identifier(name: str, longest: int = 63) -> str:
+    """A name made valid in MATLAB, and so harmless in a path."""
+    word = re.sub(r"\W", "_", name, flags=re.ASCII)
+    return (word if word[:1].isalpha() else f"x{word}")[:longest]

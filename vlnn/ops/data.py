@@ -13,7 +13,7 @@ from vlnn.cuda.array import gather, gpuArray
 from vlnn.ops.options import number
 from vlnn.ops.shapes import ONE, check_broadcast, four, logical, physical, text, trimmed
 
-_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
+FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 _ARRAYS = (np.ndarray, gpuArray)
 _SCALARS = (int, float, np.number, np.bool_)
 
@@ -107,9 +107,9 @@ class Data:
     def __init__(self, value: Any, name: str = "x") -> None:
         kind = type(value)
         array = value if kind is np.ndarray or kind is gpuArray else as_array(value, name)
-        if array.dtype not in _FLOATS:
+        if array.dtype not in FLOATS:
             array = as_array(array, name)
-            if array.dtype not in _FLOATS:
+            if array.dtype not in FLOATS:
                 raise DataTypeError(
                     f"{name} must be float32 or float64; it is {array.dtype}. "
                     "Convert it with .astype(np.float32)."

@@ -6,7 +6,7 @@ from typing import Any
 
 from matlab_compat import Struct, StructArray
 from vlnn.base.backend import Array
-from vlnn.base.errors import warn
+from vlnn.base.errors import listed, warn
 from vlnn.cuda.repeats import Repeats, outline
 from vlnn.dagnn import arrays
 from vlnn.dagnn.hooks import Update
@@ -95,7 +95,7 @@ class Optimizer:
         ]
         if misfits:
             warn(
-                f"the solver's state for {', '.join(map(repr, misfits[:8]))} does not suit "
+                f"the solver's state for {listed(map(repr, misfits), 8)} does not suit "
                 f"{self.solver.name}, so it starts from zero"
             )
         for name in misfits:
@@ -132,7 +132,7 @@ def replay_updates(described: Mapping[str, Any], net: DagNN) -> list[Update]:
         param.value, param.der = held.value, held.der
         for trait in _TRAITS:
             param[trait] = entry[trait]
-        device = "gpu" if arrays.on_gpu(param.value) else "cpu"
+        device = arrays.device_of(param.value)
         optimizer.states[param.name] = moved_state(entry["state"], device)
     return optimizer.propose(params, first_users(net), described["divisor"])[0]
 

@@ -93,7 +93,8 @@ class TrainingPhase(Phase):
         self.iteration += 1
         divisor = share.parts if settings().losses == "mean" else len(share.indices)
         hooks = watch_of(self.model.net).hooks()
-        solver = self.optimizer.describe(self.learning, divisor) if hooks else {}
+        described = any(hook.reads_solver for hook in hooks)
+        solver = self.optimizer.describe(self.learning, divisor) if described else {}
         batch = Batch(self.iteration, self.epoch, share.indices, solver)
         try:
             with self._placing_errors(share, "training"):
@@ -119,8 +120,9 @@ class TrainingPhase(Phase):
         return updates, states
 
     def _apply(self, updates: list[Update], states: dict[str, Any]) -> None:
+        params = self.model.graph.params
         for update in updates:
-            self.model.graph.params[update.param].value = update.after
+            params[update.param]._update(update.after)
         self.optimizer.states.update(states)
         self.model.store()
         if self.keeps_updates:

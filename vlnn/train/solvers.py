@@ -104,7 +104,7 @@ class KernelSolver(Solver):
             raise DataTypeError(f"{both}; both must be float32, or both float64")
         if not same_size(grad, w) or not self.accepts(state, w):
             raise ShapeError(f"{both}; grad and the state must match w")
-        state = moved_state(state, "gpu" if arrays.on_gpu(w) else "cpu")
+        state = moved_state(state, arrays.device_of(w))
         return self.step(w, state, Gradient(grad), self.options(opts or {}), number(lr, "lr"))
 
     def options(self, given: Options) -> Struct:

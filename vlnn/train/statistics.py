@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,12 +10,11 @@ import numpy as np
 from matlab_compat import Struct, StructArray
 from vlnn.base.errors import warn
 from vlnn.cuda.array import gather
-from vlnn.formats.fields import items_of
+from vlnn.formats.fields import identifier, items_of
 from vlnn.ops.data import is_empty
 
 MODES = ("train", "val")
 _BOOKKEEPING = ("num", "time")
-_LONGEST_FIELD = 63
 
 
 def blank() -> Struct:
@@ -25,13 +23,8 @@ def blank() -> Struct:
 
 def plain(entry: Mapping[str, Any]) -> Struct:
     """With Python's numbers where there is one, and names that MATLAB allows for fields."""
-    values = {_field_name(name): gather(entry[name]) for name in entry}
+    values = {identifier(name): gather(entry[name]) for name in entry}
     return Struct({name: _number(name, v) for name, v in values.items() if not is_empty(v)})
-
-
-def _field_name(name: str) -> str:
-    name = re.sub(r"\W", "_", name, flags=re.ASCII)
-    return (name if name[:1].isalpha() else f"x{name}")[:_LONGEST_FIELD]
 
 
 def _number(name: str, value: Any) -> Any:

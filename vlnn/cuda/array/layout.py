@@ -46,10 +46,19 @@ def dense_strides(shape: Sizes, order: Sizes, itemsize: int) -> Sizes:
     return tuple(strides)
 
 
+@functools.lru_cache(maxsize=4096)
+def _lies_in(order: Sizes | None, shape: Sizes, strides: Sizes, itemsize: int) -> bool:
+    axes = memory_order(strides) if order is None else order
+    return is_contiguous(*(tuple(one[k] for k in axes) for one in (shape, strides)), itemsize)
+
+
 def is_dense(array: Strided | np.ndarray, order: Sizes) -> bool:
-    dense = dense_strides(array.shape, order, array.dtype.itemsize)
-    axes = zip(array.shape, array.strides, dense, strict=True)
-    return all(size < 2 or stride == wanted for size, stride, wanted in axes)
+    return _lies_in(order, array.shape, array.strides, array.dtype.itemsize)
+
+
+def has_no_gaps(array: Strided) -> bool:
+    """Whether it is dense in some order of its axes."""
+    return _lies_in(None, array.shape, array.strides, array.dtype.itemsize)
 
 
 def steps(array: Strided) -> Sizes:

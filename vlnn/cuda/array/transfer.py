@@ -28,7 +28,7 @@ def upload(kind: type[Views], host: np.ndarray, order: layout.Sizes) -> Any:
 
 def download(array: Views, quietly: bool = False) -> np.ndarray:
     """In the array's memory order. `quietly` leaves complaints about data for later."""
-    if not layout.is_dense(array, layout.memory_order(array.strides)):
+    if not layout.has_no_gaps(array):
         array = array.copy()
     order = layout.memory_order(array.strides)
     host = np.empty([array.shape[axis] for axis in order], array.dtype)
