@@ -4,6 +4,7 @@ Steps follow one another with no pause, so any wait for the device that it cause
 """
 
 import contextlib
+import gc
 import statistics
 import tempfile
 import time
@@ -20,8 +21,8 @@ from benchmarks.networks import NETWORKS
 from vlnn import dagnn
 from vlnn.debug import Debugger
 
-_WARM_UP = {"gpu": 6, "cpu": 2}  # steps, in which tapes are made and a capture's pages locked
-_TIMED = {"gpu": 20, "cpu": 1}
+_WARM_UP = {"gpu": 7, "cpu": 2}  # steps, in which tapes are made and a capture's pages locked
+_TIMED = {"gpu": 30, "cpu": 1}
 _ROUNDS = 3
 _RATE = 1e-6
 
@@ -41,6 +42,8 @@ class _Training:
 
     def _fetch(self, *_: Any) -> dict[str, Any]:
         """The inputs. The clock runs from the end of the warm-up to the start of an extra step."""
+        if len(self._times) == self._warm_up:
+            gc.collect()  # of what the warm-up left
         if len(self._times) in (self._warm_up, self._steps):
             self._bench.wait()
         self._times.append(time.perf_counter())

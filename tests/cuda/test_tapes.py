@@ -186,7 +186,7 @@ def test_a_tape_makes_the_same_launches_in_the_same_places(dry_h100):
     for iteration in range(1, RUNS + 1):
         first = history.count + 1
         net.eval(inputs, networks.SEED)
-        launches = history.ring[first : history.count + 1]
+        launches = [history.launch(number) for number in range(first, history.count + 1)]
         assert {site.iteration for *_, site in launches} == {iteration}
         runs.append([(*rest, site.layer, site.direction) for *rest, site in launches])
     assert runs[-1] == runs[1]

@@ -40,6 +40,10 @@ _CAUSES = {
 }
 
 
+Record = tuple[Kernel, int, list[tuple[int, ...]], str | None]
+"""A `Launch` without its site: what stays the same when it is repeated."""
+
+
 class Launch(NamedTuple):
     kernel: Kernel
     blocks: int
@@ -67,10 +71,10 @@ class History:
         host, self.crumb_address = driver.map_host(4096)
         self._crumb = host.view("int64")
         self.inner_crumb_address = self.crumb_address + 8
-        self.graphs: dict[
-            int, tuple[list[Launch], int]
-        ] = {}  # and iterations, by place in the ring
-        self.ring: list[Any] = [None] * RING  # the fields of each Launch, in a plain tuple
+        # By place in the ring: a graph's launches, and its iteration.
+        self.graphs: dict[int, tuple[list[Launch], int]] = {}
+        self.ring: list[Any] = [None] * RING  # a `Record` of each launch
+        self.sites: list[Site | None] = [None] * RING
         self.count = 0
         self.cleared = 0  # launches up to this one are known to have ended well
         self.fatal: LaunchError | None = None
@@ -82,7 +86,10 @@ class History:
     def recent(self, last: int | None = None) -> list[Launch]:
         """The launches that lead up to number `last`, oldest first."""
         last = self.count if last is None else last
-        return [Launch(*self.ring[n % RING]) for n in range(max(last - _SHOWN, 0) + 1, last + 1)]
+        return [self.launch(n) for n in range(max(last - _SHOWN, 0) + 1, last + 1)]
+
+    def launch(self, number: int) -> Launch:
+        return Launch._make((*self.ring[number % RING], self.sites[number % RING]))
 
     def blame(self, problem: str, launches: list[Launch], lost: bool = False) -> LaunchError:
         """An error that lays `problem` on the last of `launches`."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from vlnn.base.errors import OutOfMemoryError
 from vlnn.cuda.device import gpu
+from vlnn.cuda.faults import Launch
 from vlnn.cuda.launch import launch_graph
 from vlnn.cuda.tape import Replay, Tape, places_of
 
@@ -43,7 +44,8 @@ class Graph:
         self, tape: Tape, replays: list[Replay], offsets: dict[int, int], arena: int
     ) -> None:
         self._tape, self._replays, self._offsets, self._arena = tape, replays, offsets, arena
-        self._launches = [replay.launch for replay in replays]
+        sited = zip(replays, tape.entries, strict=True)
+        self._launches = [Launch(*replay.record, entry.site) for replay, entry in sited]
         fresh = (one for entry in tape.entries for one in entry.fresh)
         self._kept = [(region, size) for region, size in fresh if region not in offsets]
         self._addresses: list[int] = []

@@ -15,7 +15,7 @@ from vlnn.cuda.alarms import Explain
 from vlnn.cuda.arguments import ArrayToken, expand, flatten
 from vlnn.cuda.device import Gpu, gpu
 from vlnn.cuda.driver import Chain, DriverError, Function, Queued
-from vlnn.cuda.faults import GRAPH, MARKER, RING, Launch
+from vlnn.cuda.faults import GRAPH, MARKER, RING, Launch, Record
 from vlnn.cuda.kernel import Kernel
 from vlnn.cuda.paranoia import check_bands_after, check_bands_before
 from vlnn.cuda.storage import Strided
@@ -25,7 +25,7 @@ _WAVES = 32  # blocks for each multiprocessor, past which threads loop over the 
 
 
 class Listener(Protocol):
-    def launched(self, queued: Queued, launch: Launch, arrays: list[Strided]) -> None: ...
+    def launched(self, queued: Queued, record: Record, arrays: list[Strided]) -> None: ...
 
 
 class _Thread(threading.local):
@@ -42,16 +42,10 @@ def launch(kernel: Kernel, blocks: int, *args: Any) -> None:
     values: list[Any] = [0, 0]
     arrays: list[Strided] = []
     key = flatten(args, kernel.pointers, values, arrays)
-    record = (
-        kernel,
-        blocks,
-        [array.shape for array in arrays if array._address],
-        current.op,
-        current.site,
-    )
+    record = kernel, blocks, [array.shape for array in arrays if array._address], current.op
     function = device.functions.get((kernel, key))
     if function is None or not 0 < blocks <= device.limits.max_blocks:
-        _check_geometry(device, Launch(*record))
+        _check_geometry(device, Launch(*record, current.site))
         function = _load(device, kernel, key)
     checks = settings().checks
     if checks == "paranoid":
@@ -60,16 +54,16 @@ def launch(kernel: Kernel, blocks: int, *args: Any) -> None:
     if checks != "launch":
         device.synchronize()
         if checks == "paranoid":
-            check_bands_after(device, [array._owner for array in arrays], Launch(*record))
+            check_bands_after(
+                device, [array._owner for array in arrays], Launch(*record, current.site)
+            )
     if _thread.listener is not None:
-        _thread.listener.launched(Queued(function, blocks, values), Launch(*record), arrays)
+        _thread.listener.launched(Queued(function, blocks, values), record, arrays)
     if _thread.in_foreign_code and kernel is not MARKER:
         mark_foreign()
 
 
-def queue(
-    device: Gpu, function: Function, blocks: int, values: list[Any], record: tuple[Any, ...]
-) -> None:
+def queue(device: Gpu, function: Function, blocks: int, values: list[Any], record: Record) -> None:
     """Give a checked launch its number, and its breadcrumb as the first two `values`."""
     history = device.history
     if history.fatal is not None:
@@ -77,7 +71,7 @@ def queue(
     with device.lock:
         values[0] = history.crumb_address
         values[1] = number = history.count + 1
-        history.ring[number % RING] = record
+        history.ring[number % RING], history.sites[number % RING] = record, current.site
         history.count = number
         try:
             function(blocks, values)

@@ -76,6 +76,7 @@ class Pool:
         # A dying buffer only appends here. That runs no Python, so it needs no lock, and cannot
         # swallow a Ctrl-C as __del__ would.
         self._expired: deque[_Lease] = deque()
+        self._expire = self._expired.append
         # Small blocks are kept by size, which spares small ops two calls to the driver.
         self._spare: defaultdict[int, list[int]] = defaultdict(list)
         self._spare_bytes = 0
@@ -94,7 +95,7 @@ class Pool:
             return [lease() for lease in self._leases.values()]
 
     def allocate(self, size: int, kind: type[Buffer] = Buffer) -> Buffer:
-        size = -(-max(size, 1) // _GRAIN) * _GRAIN
+        size = size + -size % _GRAIN or _GRAIN
         with self._lock:
             if self._expired:
                 self._collect()
@@ -107,7 +108,7 @@ class Pool:
                 self._driver.trim()  # a pool that fails to grow keeps all that it got on the way
                 raise self._out_of_memory(size)
             buffer = kind()
-            lease = _Lease(buffer, self._expired.append)
+            lease = _Lease(buffer, self._expire)
             buffer.address = lease.address = address
             buffer.size = lease.size = size
             buffer.number = self.count = self.count + 1

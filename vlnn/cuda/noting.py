@@ -10,7 +10,7 @@ import numpy as np
 from vlnn.base.site import current
 from vlnn.cuda.device import gpu
 from vlnn.cuda.driver import Queued
-from vlnn.cuda.faults import Launch
+from vlnn.cuda.faults import Record
 from vlnn.cuda.launch import listener, listening
 from vlnn.cuda.memory import Buffer
 from vlnn.cuda.storage import Strided
@@ -36,10 +36,10 @@ class _Notes:
         # Of two inputs in one buffer, there is no telling which a launch means.
         self._repeatable = len(self._regions) + len(self._on_host) == len(inputs)
 
-    def launched(self, queued: Queued, launch: Launch, arrays: list[Strided]) -> None:
+    def launched(self, queued: Queued, record: Record, arrays: list[Strided]) -> None:
         places = {x._address: self._place(x) for x in arrays if x._owner is not None}
         references = [(k, *places[v]) for k, v in enumerate(queued.values) if v in places]
-        self._enter(Replay(queued, launch, references))
+        self._enter(Replay(queued, record, references))
 
     def call(self, function: Callable[..., _T], arguments: tuple[Any, ...]) -> _T:
         builder, effects = self._builder(arguments), current.effects
@@ -97,8 +97,8 @@ class _Notes:
             constants = [None if k in parts else item for k, item in enumerate(value)]
             return functools.partial(_sequence, kind, constants, list(parts.items()))
         if isinstance(value, Strided):
-            form = value.dtype, value.shape, value.strides
-            return functools.partial(_view, kind._view, *self._place(value), form)
+            form = value.dtype, value.shape, value.strides, value._contiguous
+            return functools.partial(_view, kind, *self._place(value), form)
         if (region := self._on_host.get(id(value))) is not None:
             return lambda owners, _: owners[region]
         if isinstance(value, np.ndarray):
@@ -126,14 +126,17 @@ def _sequence(
 
 
 def _view(
-    make: Callable[..., Strided],
+    kind: type[Strided],
     region: int,
     offset: int,
     form: tuple[Any, ...],
     owners: Owners,
     addresses: Addresses,
 ) -> Strided:
-    return make(owners[region], addresses[region] + offset, *form)
+    view = object.__new__(kind)
+    view._owner, view._address = owners[region], addresses[region] + offset
+    view.dtype, view.shape, view.strides, view._contiguous = form
+    return view
 
 
 def note(compute: Callable[[], _T], inputs: Sequence[Any]) -> tuple[_T, Tape | None]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from vlnn.base.site import Site, current
 from vlnn.cuda.device import Gpu, gpu
 from vlnn.cuda.driver import Queued
-from vlnn.cuda.faults import Launch
+from vlnn.cuda.faults import Record
 from vlnn.cuda.launch import queue
 from vlnn.cuda.storage import Strided
 
@@ -25,15 +25,15 @@ class Replay(NamedTuple):
     """A launch, whose `references` each give a value's position, its region and its offset."""
 
     queued: Queued
-    launch: Launch
+    record: Record
     references: list[tuple[int, int, int]]
 
     def run(self, device: Gpu, owners: Owners, addresses: Addresses) -> None:
-        (function, blocks, noted), (kernel, _, shapes, op, _), references = self
+        (function, blocks, noted), record, references = self
         values = noted.copy()
         for position, region, offset in references:
             values[position] = addresses[region] + offset
-        queue(device, function, blocks, values, (kernel, blocks, shapes, op, current.site))
+        queue(device, function, blocks, values, record)
 
 
 class Call(NamedTuple):
