@@ -1,6 +1,7 @@
 """Device memory: who holds what, over the driver's stream-ordered pool."""
 
 import gc
+import math
 import threading
 import weakref
 from collections import Counter, defaultdict, deque
@@ -17,6 +18,7 @@ from vlnn.cuda.storage import Strided
 _GRAIN = 16  # a kernel may read a whole vector at the end of an array
 _SPARE_BLOCK = 16 << 20
 _SPARE_TOTAL = 128 << 20
+_COLLECTED_AT_ONCE = 32  # while under the peak, so that a whole step's dead delay no launch
 _HUGE = 4 << 30
 
 BAND = 512  # bytes on each side of a guarded buffer
@@ -98,7 +100,8 @@ class Pool:
         size = size + -size % _GRAIN or _GRAIN
         with self._lock:
             if self._expired:
-                self._collect()
+                roomy = self._in_use + size <= self._peak and settings().memory is None
+                self._collect(_COLLECTED_AT_ONCE if roomy else math.inf)
             address = self._take(size)
             if address is None:
                 gc.collect()
@@ -159,8 +162,9 @@ class Pool:
             for address in addresses:
                 self._driver.free(address)
 
-    def _collect(self) -> None:
-        while self._expired:
+    def _collect(self, most: float = math.inf) -> None:
+        while self._expired and most:
+            most -= 1
             lease = self._expired[0]  # no call until the books balance, so no Ctrl-C either
             del self._expired[0], self._leases[lease.address]
             self._in_use -= lease.size

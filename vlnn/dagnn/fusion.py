@@ -72,9 +72,12 @@ def _stage(node: Node) -> int | None:
 
 
 def group(
-    nodes: list[Node], needed: set[Variable], testing: bool
+    nodes: list[Node], needed: set[Variable], testing: bool, measured: bool
 ) -> list[tuple[list[Node], Chain | None]]:
-    """`nodes` in groups, each in the place of its last layer, where all of its inputs are ready."""
+    """`nodes` in groups, each in the place of its last layer, where all of its inputs are ready.
+
+    If they are `measured`, a batch normalisation is a chain even alone.
+    """
     readers = Counter(var for node in nodes for var in node.inputs)
     open_ends: dict[Variable, tuple[Node, int]] = {}
     groups: dict[Node, list[Node]] = {}  # by last layer
@@ -88,7 +91,10 @@ def group(
             if readers[node.outputs[0]] == 1 and node.outputs[0] not in needed:
                 open_ends[node.outputs[0]] = node, stage
         groups[node] = members
-    return [(members, Chain(members) if members[1:] else None) for members in groups.values()]
+    return [
+        (members, Chain(members) if members[1:] or (measured and _stage(last) == _BNORM) else None)
+        for last, members in groups.items()
+    ]
 
 
 def is_convolution(node: Node) -> bool:

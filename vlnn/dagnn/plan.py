@@ -98,7 +98,8 @@ class Plan:
         if request.measured:
             saved.update(node.outputs[0] for node in self.nodes if fusion.is_convolution(node))
         fusing = request.conserve and not request.watched
-        groups = fusion.group(self.nodes, kept | saved, request.testing) if fusing else None
+        modes = request.testing, request.measured
+        groups = fusion.group(self.nodes, kept | saved, *modes) if fusing else None
         self.forward = [Forward(*one) for one in groups or (([node], None) for node in self.nodes)]
         self._schedule_freeing(kept)
 

@@ -96,7 +96,7 @@ class Recording:
         self._expired: list[_Known] = []
         self._memory = 0
         self._fused = False
-        self._unread: tuple[int, Array] | None = None  # an entry without its slot yet
+        self._unread: dict[int, tuple[int, Array]] = {}  # by identity: an entry without its slot
         # Parameters and their derivatives outlive the passes, and are measured many at a time.
         self._late_params: list[tuple[int, str, str]] = []  # entry, layer, name
         self._late_ders: list[tuple[int, Array]] = []
@@ -108,7 +108,8 @@ class Recording:
 
     def before_forward(self, step: Step) -> None:
         self._start()
-        self._catch_up()
+        # Two branches often begin with a convolution each, before either goes on.
+        self._catch_up(leaving=self._may_fuse(step._node, Convolving))
         self._note_arguments(step._node, step.inputs, step.params)
         if step._node.foreign:  # it may write into its arguments
             self.flush()
@@ -125,11 +126,9 @@ class Recording:
         self._start()
         data, self._fused = Data(x), True
         tensor, epilogue = data.tensor(), data.epilogue(steps, data.shape)
-        if not self._is_unread(x):
-            self._catch_up()
         row, result = self._meter(data.on_gpu).apply_epilogue(tensor, epilogue)
         slot, y = row * _DEVICES + data.on_gpu, data.like_data(result)
-        self._catch_up(slot)
+        self._was_read(x, slot)
         for node in nodes:
             slot += _DEVICES
             inputs, params = ([one._value for one in own] for own in (node.inputs, node.params))
@@ -147,12 +146,12 @@ class Recording:
         node = step._node
         if self._may_fuse(node, ReLU) and not options.effective(node.block["opts"]):
             step._instead = self._relu_backward
-        if step._instead is None or not self._is_unread(step.derOutputs[0]):
+        if step._instead is None:
             self._catch_up()
         if self.evaluation.forward_values is not None:
             self._note_arguments(node, step.inputs, step.params)
         for name, der in zip(node.layer.outputs, step.derOutputs, strict=True):
-            is_new = self._slot_of(der) is None and not self._is_unread(der)
+            is_new = self._slot_of(der) is None and id(der) not in self._unread
             if is_new or name in self.evaluation.derOutputs:
                 self._note((step.layer, "backward", "der total", name), der)
         if node.foreign:
@@ -165,7 +164,7 @@ class Recording:
         backward = self._meter(data.on_gpu).relu_backward
         row, result = backward(*operands, step.block["leak"])
         slot, dx = row * _DEVICES + data.on_gpu, data.like_data(result)
-        self._catch_up(slot)
+        self._was_read(step.derOutputs[0], slot)
         self._remember(dx, slot + _DEVICES)
         return [dx], []
 
@@ -271,16 +270,13 @@ class Recording:
     def _note_result(self, label: _Label, value: Array, node: Node) -> None:
         """What a convolution gives is left unread, since the next kernel often reads it anyway."""
         if value is not None and self._may_fuse(node, Convolving):
-            self._unread = self._enter(label, _UNREAD, value.size), value
+            self._unread[id(value)] = self._enter(label, _UNREAD, value.size), value
         else:
             self._note(label, value, afresh=node.foreign)
 
     def _may_fuse(self, node: Node, kind: type) -> bool:
         fusing = self.evaluation.gauge is not None
         return fusing and isinstance(node.block, kind) and not node.foreign
-
-    def _is_unread(self, array: Array) -> bool:
-        return self._unread is not None and self._unread[1] is array
 
     def _note_arguments(self, node: Node, inputs: Iterable[Any], params: Iterable[Any]) -> None:
         layer = node.layer.name
@@ -321,12 +317,15 @@ class Recording:
             self._enter((layer, "update", "update", name), slot + _DEVICES, array.size)
         return slot
 
-    def _catch_up(self, slot: int | None = None) -> None:
-        """Give the entry that was left unread this slot, or else measure it now."""
-        if self._unread is not None:
-            (entry, array), self._unread = self._unread, None
-            slot = self._measure(array) if slot is None else slot
-            self._fill_in(entry, slot)
+    def _catch_up(self, leaving: int = 0) -> None:
+        """Measure what was left unread, but for the latest few."""
+        while len(self._unread) > leaving:
+            _, array = next(iter(self._unread.values()))
+            self._was_read(array, self._measure(array))
+
+    def _was_read(self, array: Array, slot: int) -> None:
+        if id(array) in self._unread:
+            self._fill_in(self._unread.pop(id(array))[0], slot)
             self._remember(array, slot)
 
     def _slot_of(self, array: Any) -> int | None:
@@ -341,7 +340,7 @@ class Recording:
     def _live_bytes(self) -> int:
         while self._expired:
             self._memory -= self._expired.pop().nbytes
-        return self._memory + (0 if self._unread is None else self._unread[1].nbytes)
+        return self._memory + sum(array.nbytes for _, array in self._unread.values())
 
     def _end_pass(self, forward_layer: str) -> None:
         self._passes.append((forward_layer, self._clock(), self._live_bytes()))
