@@ -9,7 +9,7 @@ import numpy as np
 
 from vlnn.cuda import device
 from vlnn.cuda.arguments import TupleToken, struct_format
-from vlnn.cuda.driver import LaunchList, Limits
+from vlnn.cuda.driver import LaunchList, Limits, narrowed
 
 H100 = Limits("H100", (9, 0), 132, 227 << 10)
 A100 = Limits("A100", (8, 0), 108, 163 << 10)
@@ -59,6 +59,8 @@ class DryDriver:
             self.launches.append(Queued(kernel, signature, blocks))
 
         return queue
+
+    narrow = staticmethod(narrowed)
 
     def chain(self, launches):
         return LaunchList(launches)

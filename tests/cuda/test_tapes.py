@@ -1,6 +1,7 @@
 """Recurring work is played from tapes, which must never show. `checks="sync"` plays none."""
 
 import contextlib
+import struct
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from tests.devices import GPU
 from tests.ops import test_conformance as conformance
 from vlnn import dagnn
 from vlnn.cuda import device
+from vlnn.cuda.arguments import word_of
 from vlnn.cuda.array import empty
 from vlnn.cuda.noting import note
 from vlnn.cuda.tape import Tape
@@ -110,6 +112,12 @@ def test_memory_that_is_neither_given_nor_returned_spoils_a_tape(dry_h100):
     assert note(lambda: x + 1, [x])[1] is not None
     assert note(lambda: x + other, [x])[1] is None
     assert note(lambda: kept.append(x + 1), [x])[1] is None
+
+
+def test_a_word_is_found_among_the_packed_parameters():
+    layout, values = "qqf0q12sq?dq", [10, 11, 0.5, bytes(12), 14, True, 0.5, 17]
+    words = np.frombuffer(struct.pack(layout, *values), np.int64)
+    assert [words[word_of(layout, k)] for k in (0, 1, 4, 7)] == [10, 11, 14, 17]
 
 
 # Evaluations

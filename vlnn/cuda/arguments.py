@@ -4,6 +4,7 @@ A signature has one token for each argument: None, the type of a scalar, an `Arr
 `TupleToken`. The values follow Numba's calling convention, in which tuples are flattened.
 """
 
+import re
 import struct
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple, TypeAlias
@@ -109,6 +110,12 @@ def flatten(
 def struct_format(signature: Signature) -> str:
     """How `struct` packs the values, each aligned as the GPU expects."""
     return "".join(map(_format, signature))
+
+
+def word_of(layout: str, position: int) -> int:
+    """Where a value of 64 bits lies, in such words, once all are packed by `struct_format`."""
+    pieces = re.findall(r"(?:0q\d+)?.", layout)
+    return struct.calcsize("".join(pieces[: position + 1])) // 8 - 1
 
 
 def _format(token: Any) -> str:

@@ -67,6 +67,16 @@ class LaunchList:
             function(blocks, values)
 
 
+def narrowed(queued: Queued, positions: Sequence[int]) -> Function:
+    """`Driver.narrow` for devices where it saves nothing."""
+
+    def queue(blocks: int, values: Sequence[Any]) -> None:
+        changed = dict(zip(positions, values, strict=True))
+        queued.function(blocks, [changed.get(k, one) for k, one in enumerate(queued.values)])
+
+    return queue
+
+
 class Driver(Protocol):
     """All work is queued on the legacy default stream, in order with other libraries' work."""
 
@@ -116,6 +126,9 @@ class Driver(Protocol):
     def wait_aside(self) -> None: ...
 
     def load(self, kernel: "Kernel", signature: "Signature") -> Function: ...
+
+    def narrow(self, queued: Queued, positions: Sequence[int]) -> Function:
+        """The launch as a function of just these values, which are numbers of 64 bits."""
 
     def chain(self, launches: Sequence[Queued]) -> Chain: ...
 

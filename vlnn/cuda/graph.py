@@ -78,7 +78,7 @@ class Graph:
     def _move(self, addresses: list[int]) -> None:
         before, self._addresses = self._addresses, []  # an interruption leaves all to be redone
         moved = {k for k, address in enumerate(addresses) if not before or before[k] != address}
-        for position, (queued, _, references) in enumerate(self._replays):
+        for position, (queued, _, references, _) in enumerate(self._replays):
             changes = [(k, addresses[one] + at) for k, one, at in references if one in moved]
             if changes:
                 for k, address in changes:

@@ -39,7 +39,8 @@ class _Notes:
     def launched(self, queued: Queued, record: Record, arrays: list[Strided]) -> None:
         places = {x._address: self._place(x) for x in arrays if x._owner is not None}
         references = [(k, *places[v]) for k, v in enumerate(queued.values) if v in places]
-        self._enter(Replay(queued, record, references))
+        narrowed = gpu().driver.narrow(queued, [0, 1, *(k for k, _, _ in references)])
+        self._enter(Replay(queued, record, references, narrowed))
 
     def call(self, function: Callable[..., _T], arguments: tuple[Any, ...]) -> _T:
         builder, effects = self._builder(arguments), current.effects

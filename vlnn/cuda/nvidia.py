@@ -12,9 +12,9 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from vlnn.base.errors import GpuUnavailableError
-from vlnn.cuda.arguments import Signature, struct_format
+from vlnn.cuda.arguments import Signature, struct_format, word_of
 from vlnn.cuda.cache import cubin_for
-from vlnn.cuda.driver import DriverError, Limits, Queued, launches_early
+from vlnn.cuda.driver import DriverError, Function, Limits, Queued, launches_early
 from vlnn.cuda.kernel import ENTRY, Kernel
 
 _OLDEST_CAPABILITY = (7, 5)  # CUDA 13 compiles for nothing older
@@ -128,6 +128,23 @@ class _Function:
         (status,) = cu.cuLaunchKernelEx(self._config, self._handle, 0, self._parameters.address)
         if status:
             raise DriverError(status.name)
+
+    def narrowed(self, noted: Sequence[Any], positions: Sequence[int]) -> Function:
+        """With parameters of its own, of which a launch writes only a few words."""
+        parameters, config, handle = _Parameters(self._layout), self._config, self._handle
+        self._layout.pack_into(parameters.buffer, 0, *noted)
+        words = memoryview(parameters.buffer).cast("B")[: self._layout.size & -8].cast("q")
+        places = [word_of(self._layout.format, position) for position in positions]
+
+        def queue(blocks: int, values: Sequence[Any]) -> None:
+            for place, value in zip(places, values, strict=True):
+                words[place] = value
+            config.gridDimX = blocks
+            (status,) = cu.cuLaunchKernelEx(config, handle, 0, parameters.address)
+            if status:
+                raise DriverError(status.name)
+
+        return queue
 
     def as_node(self, blocks: int, values: Sequence[Any]) -> Any:
         """To be handed to the driver before this function is used again."""
@@ -256,6 +273,9 @@ class NvidiaDriver:
 
     def wait_aside(self) -> None:
         _call(cu.cuStreamSynchronize, self._aside)
+
+    def narrow(self, queued: Any, positions: Sequence[int]) -> Function:
+        return queued.function.narrowed(queued.values, positions)
 
     def chain(self, launches: Sequence[Queued]) -> _Graph:
         return _Graph(launches, launches_early(self.limits.capability))

@@ -11,7 +11,7 @@ from numba import cuda
 
 from vlnn.cpu.compile import compiled
 from vlnn.cuda.arguments import ArrayToken, Signature, TupleToken, struct_format
-from vlnn.cuda.driver import Function, LaunchList, Limits, Queued
+from vlnn.cuda.driver import Function, LaunchList, Limits, Queued, narrowed
 from vlnn.cuda.entry import entry_point
 from vlnn.cuda.kernel import Kernel
 from vlnn.cuda.packs.twins import PackPointer
@@ -85,6 +85,8 @@ class SimulatedDriver:
 
     download_aside = download
     start_aside = wait_aside = synchronize
+
+    narrow = staticmethod(narrowed)
 
     def chain(self, launches: Sequence[Queued]) -> LaunchList:
         return LaunchList(launches)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from vlnn.base.site import Site, current
 from vlnn.cuda.device import Gpu, gpu
-from vlnn.cuda.driver import Queued
+from vlnn.cuda.driver import Function, Queued
 from vlnn.cuda.faults import Record
 from vlnn.cuda.launch import queue
 from vlnn.cuda.storage import Strided
@@ -27,13 +27,14 @@ class Replay(NamedTuple):
     queued: Queued
     record: Record
     references: list[tuple[int, int, int]]
+    narrowed: Function  # takes just the breadcrumb and those values
 
     def run(self, device: Gpu, owners: Owners, addresses: Addresses) -> None:
-        (function, blocks, noted), record, references = self
-        values = noted.copy()
-        for position, region, offset in references:
-            values[position] = addresses[region] + offset
-        queue(device, function, blocks, values, record)
+        queued, record, references, function = self
+        values = [0, 0]
+        for _, region, offset in references:
+            values.append(addresses[region] + offset)
+        queue(device, function, queued.blocks, values, record)
 
 
 class Call(NamedTuple):
