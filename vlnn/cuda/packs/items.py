@@ -30,6 +30,28 @@ def below(index: int, size: int) -> Any:
     return np.uint32(index & 0xFFFFFFFF) < np.uint32(size)
 
 
+def unrolled(count: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Turn `step(k, state, given) -> state` into `loop(state, given)`, for k in `range(count)`.
+
+    The steps are written out, so tuples that k indexes stay in registers.
+    """
+
+    def decorate(step: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = device_function(step)
+
+        def extended(earlier: Callable[..., Any], k: int) -> Callable[..., Any]:
+            return device_function(lambda state, given: compiled(k, earlier(state, given), given))
+
+        return functools.reduce(extended, range(count), _no_steps)
+
+    return decorate
+
+
+@device_function
+def _no_steps(state: Any, given: Any) -> Any:
+    return state
+
+
 def per_item(
     resident: int = 1, teams: bool = False, variant: tuple[Any, ...] = ()
 ) -> Callable[[Callable[..., None]], Launcher]:

@@ -1,5 +1,6 @@
 """Teaches Numba about packs, and about pointers to them."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import cuda, from_dtype, types
+from numba.cuda.cgutils import alloca_once_value
 from numba.cuda.core.errors import RequireLiteralValue
 from numba.cuda.extending import (
     core_models,
@@ -20,6 +22,12 @@ _INDEX, _HALF, _FLOAT = ir.IntType(32), ir.IntType(16), ir.FloatType()
 _WHOLE_WARP = _INDEX(-1)
 _WIDEN_HALF = ir.InlineAsm(ir.FunctionType(_FLOAT, [_HALF]), "cvt.f32.f16 $0, $1;", "=f,h")
 _ROUND_HALF = ir.InlineAsm(ir.FunctionType(_HALF, [_FLOAT]), "cvt.rn.f16.f32 $0, $1;", "=h,f")
+_RUN = types.int32, types.int32, types.int32
+_WIDE, _BYTES = ir.IntType(64), ir.IntType(8).as_pointer()
+# One instruction with the addition that follows it, where the compiler's own take up to five.
+_WIDE_PRODUCT = ir.InlineAsm(
+    ir.FunctionType(_WIDE, [_INDEX, _INDEX]), "mul.wide.s32 $0, $1, $2;", "=l,r,r"
+)
 
 
 def _lane_type(dtype: np.dtype) -> Any:
@@ -164,6 +172,22 @@ def lanewise(function: Any, dtypes: Sequence[np.dtype] | None = None) -> Any:
     return call
 
 
+def folding(function: Any) -> Any:
+    @intrinsic
+    def call(typing: Any, pack: Pack) -> Any:
+        callee = typing.resolve_value_type(function)
+        scalar = typing.resolve_function_type(callee, (pack.lane, pack.lane), {})
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            combine = context.get_function(callee, scalar)
+            lanes = (builder.extract_value(args[0], i) for i in range(pack.count))
+            return functools.reduce(lambda a, b: combine(builder, (a, b)), lanes)
+
+        return pack.lane(pack), generate
+
+    return call
+
+
 def _overload_operator(name: str, function: Any) -> None:
     def resolve(typing: Any, kinds: Sequence[Any]) -> tuple[Pack, Callable[..., Any]]:
         return _lane_by_lane(typing, function, kinds, _operand_types(kinds))
@@ -286,19 +310,115 @@ def singles(typing: Any, pack: Pack) -> Any:
 
 
 @intrinsic
+def repeat(typing: Any, pack: Pack, times: Any) -> Any:
+    result = Pack(pack.lane, pack.count * _constant(times))
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _packed(builder, _lanes(context, builder, args[0], pack, pack.lane, result.count))
+
+    return result(pack, times), generate
+
+
+@intrinsic
+def push(typing: Any, queue: Pack, last: Pack) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = [builder.extract_value(args[0], i) for i in range(last.count, queue.count)]
+        lanes += (builder.extract_value(args[1], i) for i in range(last.count))
+        return _packed(builder, lanes)
+
+    return queue(queue, last), generate
+
+
+@intrinsic
+def pick(typing: Any, members: types.UniTuple, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        chosen = builder.extract_value(args[0], 0)
+        for k in range(1, members.count):
+            wanted = builder.icmp_signed("==", args[1], _INDEX(k))
+            chosen = builder.select(wanted, builder.extract_value(args[0], k), chosen)
+        return chosen
+
+    return members.dtype(members, types.int32), generate
+
+
+def _over_run(
+    builder: Any, kind: PackPointer, count: int, run: Sequence[Any], access: Callable[..., None]
+) -> None:
+    """Generate `access(k, pointer)` for each pack of a run, under the condition that it exists."""
+    first, step, index, length = run
+    size, start = kind.stored.itemsize * kind.pack.count, builder.bitcast(first, _BYTES)
+    for k in range(count):
+        offset = builder.call(_WIDE_PRODUCT, [step, _INDEX(k * size)])
+        pointer = builder.gep(start, [offset], inbounds=True)
+        with builder.if_then(builder.icmp_unsigned("<", builder.add(index, _INDEX(k)), length)):
+            access(k, builder.bitcast(pointer, first.type))
+
+
+@intrinsic
+def read_run(
+    typing: Any, source: PackPointer, count: Any, step: Any, index: Any, length: Any, filler: Any
+) -> Any:
+    pack, load = source.pack, source.pack(source, types.int32)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        absent = _packed(builder, [args[5]] * pack.count)
+        slots = [alloca_once_value(builder, absent) for _ in range(_constant(count))]
+
+        def access(k: int, pointer: Any) -> None:
+            builder.store(_load(context, builder, load, (pointer, _INDEX(0))), slots[k])
+
+        _over_run(builder, source, len(slots), (args[0], *args[2:5]), access)
+        packs = map(builder.load, slots)
+        lanes = [builder.extract_value(one, i) for one in packs for i in range(pack.count)]
+        return _packed(builder, lanes)
+
+    result = Pack(pack.lane, pack.count * _constant(count))
+    return result(source, count, *_RUN, pack.lane), generate
+
+
+@intrinsic
+def write_run(
+    typing: Any, target: PackPointer, values: Pack, step: Any, index: Any, length: Any
+) -> Any:
+    width, store = target.pack.count, types.void(target, types.int32, target.pack)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def access(k: int, pointer: Any) -> None:
+            lanes = [builder.extract_value(args[1], k * width + i) for i in range(width)]
+            _store(context, builder, store, (pointer, _INDEX(0), _packed(builder, lanes)))
+
+        _over_run(builder, target, values.count // width, (args[0], *args[2:]), access)
+        return context.get_dummy_value()
+
+    return types.void(target, values, *_RUN), generate
+
+
+@intrinsic
 def number(typing: Any, pack: Pack) -> Any:
     return pack.lane(pack), lambda context, builder, _, args: builder.extract_value(args[0], 0)
 
 
 @intrinsic
-def pointer_like(typing: Any, array: Any, pack: Pack) -> Any:
+def lane_count(typing: Any, pack: Pack) -> Any:
+    return types.literal(pack.count)(pack), lambda *_: _WIDE(pack.count)
+
+
+@intrinsic
+def single(typing: Any, value: Any) -> Any:
+    return Pack(value, 1)(value), lambda context, builder, _, args: _packed(builder, args)
+
+
+@intrinsic
+def pointer_like(typing: Any, memory: Any, pack: Pack) -> Any:
     result = PackPointer(np.dtype(pack.lane.name), pack.count)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = context.make_array(array)(context, builder, args[0]).data
+        first = args[0]
+        if isinstance(memory, types.Array):
+            first = context.make_array(memory)(context, builder, first).data
         return builder.bitcast(first, context.get_value_type(result))
 
-    return result(array, pack), generate
+    return result(memory, pack), generate
 
 
 @intrinsic

@@ -12,10 +12,13 @@ import numpy as np
 
 from vlnn.cuda.driver import Limits
 from vlnn.cuda.intrinsics import SIMULATED, cuda, device_function
-from vlnn.cuda.packs.arithmetic import fmax, fmin
-from vlnn.cuda.packs.items import keep_rolled
+from vlnn.cuda.packs.arithmetic import fmax, fmin, pointer_like
+from vlnn.cuda.packs.items import keep_rolled, narrow, unrolled
 
-_WARP = 32
+WARP_SHIFT = 0 if SIMULATED else 5
+BLOCK_SHIFT = WARP_SHIFT + 3  # for `Limits.preferred_threads`
+WARP, BLOCK = 1 << WARP_SHIFT, 1 << BLOCK_SHIFT
+WARPS = BLOCK // WARP
 _RESIDENT_BLOCKS = 4
 
 if SIMULATED:
@@ -29,12 +32,12 @@ if SIMULATED:
         return other
 
 else:
-    from vlnn.cuda.packs.lowering import pointer_like, shuffle
+    from vlnn.cuda.packs.lowering import shuffle
 
     @device_function
     def exchange(pack: Any, distance: int) -> Any:
         """The pack of the thread whose number differs from this one's in the bit `distance`."""
-        if distance < _WARP:
+        if distance < WARP:
             return shuffle(pack, distance)
         board = pointer_like(cuda.shared.array(0, np.uint8, alignment=32), pack)
         board[cuda.threadIdx.x] = pack
@@ -47,17 +50,46 @@ else:
 def _over_team(combine: Any) -> Any:
     @device_function
     def fold(pack: Any, nearest: int, farthest: int) -> Any:
-        distance = nearest
-        while distance < farthest:
+        distance = narrow(nearest)
+        while distance < narrow(farthest):
             keep_rolled()
             pack = combine(pack, exchange(pack, distance))
-            distance *= 2
+            distance = narrow(2 * distance)
         return pack
 
     return fold
 
 
 team_sum, team_max, team_min = map(_over_team, (operator.add, fmax, fmin))
+
+
+def _over_warp(combine: Any) -> Any:
+    """Like `_over_team` for the whole of one warp, with less delay and more code."""
+
+    @unrolled(WARP_SHIFT)
+    def step(k: int, pack: Any, _: None) -> Any:
+        return combine(pack, shuffle(pack, 1 << k))
+
+    return device_function(lambda pack: step(pack, None))
+
+
+warp_sum, warp_max = map(_over_warp, (operator.add, fmax))
+
+
+def shared_memory(size: int) -> Any:
+    """Gives a function of a pack, that points to `size` bytes of the block's own, as such packs.
+
+    All the threads of a kernel call it, once.
+    """
+
+    def simulated(pack: Any) -> Any:
+        cuda.syncthreads()  # one block plays them all in turn, and must be done with the last
+        return pointer_like(cuda.shared.array(size, np.uint8), pack)
+
+    def real(pack: Any) -> Any:
+        return pointer_like(cuda.shared.array(size, np.uint8, alignment=32), pack)
+
+    return simulated if SIMULATED else device_function(real)
 
 
 def power_of_two(least: int, most: int) -> int:

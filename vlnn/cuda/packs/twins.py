@@ -67,3 +67,45 @@ def singles(pack: np.ndarray) -> tuple[np.ndarray, ...]:
 
 def number(pack: np.ndarray) -> Any:
     return pack[0].item()
+
+
+def single(value: Any) -> np.ndarray:
+    return np.array([value])
+
+
+def pointer_like(memory: Any, pack: np.ndarray) -> PackPointer:
+    elements, start = (
+        (memory.elements, memory.start) if type(memory) is PackPointer else (memory, 0)
+    )
+    start = start * elements.itemsize // pack.itemsize
+    return PackPointer(elements.view(pack.dtype), start, len(pack))
+
+
+lane_count = len
+
+
+def repeat(pack: np.ndarray, times: int) -> np.ndarray:
+    return np.tile(pack, times)
+
+
+def push(queue: np.ndarray, last: np.ndarray) -> np.ndarray:
+    return join(queue[len(last) :], last)
+
+
+def pick(members: tuple[Any, ...], index: int) -> Any:
+    return members[index]
+
+
+def read_run(
+    source: PackPointer, count: int, step: int, index: int, length: int, filler: Any
+) -> np.ndarray:
+    assert length >= 0
+    absent = like(source, filler)
+    return join(*(source[k * step] if 0 <= index + k < length else absent for k in range(count)))
+
+
+def write_run(target: PackPointer, values: np.ndarray, step: int, index: int, length: int) -> None:
+    assert length >= 0
+    for k, pack in enumerate(values.reshape(-1, len(target.blank))):
+        if 0 <= index + k < length:
+            target[k * step] = pack
