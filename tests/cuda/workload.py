@@ -46,9 +46,10 @@ def streaming(dtype):
 
 def pooling(dtype):
     for x in random(dtype, 19, 37, 12, 2), random(dtype, 19, 37, 3, 1):
-        for window, stride in (2, 2), (3, 2), (3, 1), (5, 3):
+        for window, stride in (2, 2), (3, 2), (3, 1), (5, 3), (8, 3):
             both_ways(vlnn.vl_nnpool, x, window, stride=stride, pad=[1, 0, 1, 1])
-        both_ways(vlnn.vl_nnpool, x, 3, pad=1, method="avg")
+        for window in 3, 8:
+            both_ways(vlnn.vl_nnpool, x, window, pad=1, method="avg")
         for method in "max", "avg":
             both_ways(vlnn.vl_nnpool, x, [19, 37], method=method)
 

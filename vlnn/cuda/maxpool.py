@@ -5,7 +5,6 @@ in registers. The first maximum going down columns is the first within the first
 it, so a derivative is routed to a column and then to a row.
 """
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -222,48 +221,6 @@ def max_pool_3x3_by_2_gradient(item: int, strips: Strips, x: Packs, dy: Packs, d
         a, in_a, carried, column, left = c, in_c, to_c, column + 1, left + 2
 
 
-@device_function
-def _column_of_three(plane: Plane, row: int, column: int) -> Any:
-    """A column's maxima in the three windows that hold `row`, and whether `row` holds each."""
-    a, b, c, d, e = _five_rows(plane, row, column)
-    upper, _, _, last = _contest(a, b, c)
-    middle, _, second, _ = _contest(b, c, d)
-    lower, first, _, _ = _contest(c, d, e)
-    return join(upper, middle, lower), join(last, second, first)
-
-
-@per_item(resident=2)
-def max_pool_3x3_by_1_gradient(item: int, strips: Strips, x: Packs, dy: Packs, dx: Packs) -> None:
-    """Each step writes one pixel, after the last windows that hold it, which start there."""
-    image, strip, row, pack = locate(item, strips.grid)
-    inputs, outputs = _inputs(x, strips, image, pack), _outputs(dy, strips, image, pack)
-    g, results = strips.geometry, _inputs(dx, strips, image, pack)
-    start, end = strip * strips.length, min((strip + 1) * strips.length, g.width)
-    left, lowest = max(start - 2, -g.pad_left), row + g.pad_top
-    a, in_a = _column_of_three(inputs, row, left)
-    b, in_b = _column_of_three(inputs, row, left + 1)
-    for_a, for_b = like(x, 0), like(x, 0)
-    while narrow(left) < narrow(end):
-        keep_rolled()
-        derivatives = join(
-            _derivative(outputs, lowest - 2, left + g.pad_left),
-            _derivative(outputs, lowest - 1, left + g.pad_left),
-            _derivative(outputs, lowest, left + g.pad_left),
-        )
-        c, in_c = _column_of_three(inputs, row, left + 2)
-        to_a, to_b, to_c = _route(a, b, c, derivatives)
-        if narrow(left) >= narrow(start):
-            _put(results, row, left, for_a + _held(in_a, to_a))
-        for_a, for_b = for_b + _held(in_b, to_b), _held(in_c, to_c)
-        a, in_a, b, in_b, left = b, in_b, c, in_c, left + 1
-
-
-@device_function
-def _held(holders: Any, routed: Any) -> Any:
-    upper, middle, lower = split(where(holders, routed, 0), 3)
-    return upper + middle + lower
-
-
 def _is_narrow(g: PoolGeometry) -> bool:
     return (g.height + 4) * (g.width + 4) * g.channels < 1 << 31
 
@@ -294,7 +251,6 @@ def _strips(
     return kernel, lanes, lines * count, Prepared(Strips(g, grid(count, rows, packs), length))
 
 
-@functools.lru_cache(maxsize=1024)
 def plan_forward(limits: Limits, g: PoolGeometry, dtype: np.dtype) -> Plan | None:
     window = _is_narrow(g) and (g.window_height, g.window_width)
     if window == (2, 2):
@@ -305,7 +261,6 @@ def plan_forward(limits: Limits, g: PoolGeometry, dtype: np.dtype) -> Plan | Non
     return None
 
 
-@functools.lru_cache(maxsize=1024)
 def plan_backward(limits: Limits, g: PoolGeometry, dtype: np.dtype) -> Plan | None:
     form = _is_narrow(g) and (g.window_height, g.window_width, g.stride_y, g.stride_x)
     halved = -(-(g.height + g.pad_top) // 2), -(-(g.width + g.pad_left) // 2)
@@ -313,6 +268,4 @@ def plan_backward(limits: Limits, g: PoolGeometry, dtype: np.dtype) -> Plan | No
         return _cells(max_pool_2x2_gradient, g, dtype, *halved)
     if form == (3, 3, 2, 2):
         return _strips(max_pool_3x3_by_2_gradient, limits, g, dtype, *halved, longest=16)
-    if form == (3, 3, 1, 1):
-        return _strips(max_pool_3x3_by_1_gradient, limits, g, dtype, g.height, g.width, longest=32)
     return None

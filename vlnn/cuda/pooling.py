@@ -1,4 +1,4 @@
-"""Pooling over any window. `maxpool` has faster kernels for the common ones."""
+"""Pooling over any window. `sliding` has faster kernels for small ones, and `maxpool` for a few."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ import numpy as np
 
 from vlnn.base.backend import Array, PoolMethod
 from vlnn.base.geometry import PoolGeometry
-from vlnn.cuda import maxpool
+from vlnn.cuda import maxpool, sliding
 from vlnn.cuda.arguments import Prepared
 from vlnn.cuda.array import empty, zeros
 from vlnn.cuda.device import gpu
@@ -207,9 +207,21 @@ def _plan_windows(
     return lanes, teams.threads, Prepared(windows)
 
 
+def _is_whole(g: PoolGeometry) -> bool:
+    covers = g.window_height - g.pad_top >= g.height and g.window_width - g.pad_left >= g.width
+    return covers and g.out_height == g.out_width == 1
+
+
 @functools.lru_cache(maxsize=1024)
-def _plan_forward(limits: Limits, g: PoolGeometry, dtype: np.dtype) -> tuple[int, int, Prepared]:
-    return _plan_windows(limits, g, g.out_height, g.out_width, lanes_for(g.channels, dtype))
+def _plan_forward(
+    limits: Limits, g: PoolGeometry, dtype: np.dtype, method: PoolMethod
+) -> tuple[Any, ...]:
+    if method == "max" and (tuned := maxpool.plan_forward(limits, g, dtype)):
+        return tuned
+    if not _is_whole(g) and (tuned := sliding.plan_forward(g, dtype, method)):
+        return tuned
+    plan = _plan_windows(limits, g, g.out_height, g.out_width, lanes_for(g.channels, dtype))
+    return pool_any, *plan, method == "avg"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -217,10 +229,11 @@ def _plan_average_backward(g: PoolGeometry, dtype: np.dtype) -> tuple[Any, ...]:
     lanes = lanes_for(g.channels, dtype)
     packs, area = g.channels // lanes, g.height * g.width
     count = g.batch * area * packs
-    covers = g.window_height - g.pad_top >= g.height and g.window_width - g.pad_left >= g.width
-    if covers and g.out_height == g.out_width == 1:
+    if _is_whole(g):
         sizes = Prepared(divisor(area * packs)), Prepared(divisor(packs))
         return whole_average_gradient, lanes, count, *sizes, dtype.type(1 / area)
+    if tuned := sliding.plan_average_backward(g, dtype):
+        return tuned
     pixels = Pixels(g, grid(g.height, g.width, packs), divisor(g.stride_y), divisor(g.stride_x))
     return average_pool_gradient, lanes, count, Prepared(pixels)
 
@@ -237,13 +250,15 @@ def _max_backward_in_phases(g: PoolGeometry, x: Array, dy: Array) -> Array:
     return dx
 
 
+@functools.lru_cache(maxsize=1024)
+def _plan_max_backward(limits: Limits, g: PoolGeometry, dtype: np.dtype) -> tuple[Any, ...] | None:
+    return maxpool.plan_backward(limits, g, dtype) or sliding.plan_max_backward(limits, g, dtype)
+
+
 def pool_forward(geometry: PoolGeometry, x: Array, method: PoolMethod) -> Array:
-    y, limits = empty(geometry.output_shape, x.dtype), gpu().limits
-    if method == "max" and (tuned := maxpool.plan_forward(limits, geometry, x.dtype)):
-        kernel, *plan = tuned
-        kernel(*plan, x, y)
-    else:
-        pool_any(*_plan_forward(limits, geometry, x.dtype), method == "avg", x, y)
+    y = empty(geometry.output_shape, x.dtype)
+    kernel, *plan = _plan_forward(gpu().limits, geometry, x.dtype, method)
+    kernel(*plan, x, y)
     return y
 
 
@@ -252,7 +267,7 @@ def pool_backward(geometry: PoolGeometry, x: Array, dy: Array, method: PoolMetho
         dx = empty(x.shape, x.dtype)
         kernel, *plan = _plan_average_backward(geometry, x.dtype)
         kernel(*plan, dy, dx)
-    elif tuned := maxpool.plan_backward(gpu().limits, geometry, x.dtype):
+    elif tuned := _plan_max_backward(gpu().limits, geometry, x.dtype):
         dx = empty(x.shape, x.dtype)
         kernel, *plan = tuned
         kernel(*plan, x, dy, dx)
