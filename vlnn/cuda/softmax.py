@@ -19,6 +19,7 @@ from vlnn.cuda.kernel import Packs
 from vlnn.cuda.packs.arithmetic import advance, exp, fmax, join, like, singles, split
 from vlnn.cuda.packs.items import below, keep_rolled, lanes_for, narrow, per_item
 from vlnn.cuda.packs.teams import power_of_two, team_max, team_sum
+from vlnn.cuda.softmax_tiles import plan_tiles, softmax_tiled, softmax_tiled_gradient
 
 _FAR = 1 << 30
 
@@ -155,12 +156,18 @@ def _plan(block: int, shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, int
 
 
 def softmax_forward(x: Array) -> Array:
-    y = empty(x.shape, x.dtype)
-    softmax(*_plan(gpu().limits.preferred_threads, x.shape, x.dtype), x, y)
+    y, block = empty(x.shape, x.dtype), gpu().limits.preferred_threads
+    if tiles := plan_tiles(block, x.shape, x.dtype):
+        softmax_tiled(*tiles, x, y)
+    else:
+        softmax(*_plan(block, x.shape, x.dtype), x, y)
     return y
 
 
 def softmax_backward(x: Array, dy: Array) -> Array:
-    dx = empty(x.shape, x.dtype)
-    softmax_gradient(*_plan(gpu().limits.preferred_threads, x.shape, x.dtype), x, dy, dx)
+    dx, block = empty(x.shape, x.dtype), gpu().limits.preferred_threads
+    if tiles := plan_tiles(block, x.shape, x.dtype):
+        softmax_tiled_gradient(*tiles, x, dy, dx)
+    else:
+        softmax_gradient(*_plan(block, x.shape, x.dtype), x, dy, dx)
     return dx
