@@ -20,19 +20,60 @@ from vlnn.cuda.device import gpu
 from vlnn.cuda.divisors import Divisor, divisor
 from vlnn.cuda.driver import Limits
 from vlnn.cuda.elementwise import Pairs, locate_pair, plan_pairs, read_moments
-from vlnn.cuda.intrinsics import cuda, device_function
-from vlnn.cuda.kernel import Packs
+from vlnn.cuda.intrinsics import cuda, device_function, ptx
+from vlnn.cuda.kernel import Packs, Pointer
 from vlnn.cuda.memory import Tickets
-from vlnn.cuda.packs.arithmetic import as_float64, interleave, join, like, split, sqrt, where
+from vlnn.cuda.packs.arithmetic import (
+    advance,
+    as_float64,
+    interleave,
+    join,
+    lane_count,
+    like,
+    pointer_like,
+    read_run,
+    single,
+    split,
+    sqrt,
+    where,
+    write_run,
+)
 from vlnn.cuda.packs.items import PACK_BYTES, Launcher, divide, keep_rolled, lanes_for, per_item
-from vlnn.cuda.packs.teams import Teams, enlist, power_of_two, team_sum, teams_of
+from vlnn.cuda.packs.teams import (
+    BLOCK,
+    WARP,
+    WARPS,
+    Teams,
+    enlist,
+    power_of_two,
+    shared_memory,
+    team_sum,
+    teams_of,
+)
 from vlnn.cuda.storage import Strided
 
 _TILE_PACKS = 8  # a block's columns: 128 bytes, a whole line of the cache
-_LEAST_ROWS = 16  # for each thread, before another block is worth its partial sums
+_LEAST_ROWS = 8  # for each thread, before another block is worth its partial sums
 _RESIDENT = 3  # blocks on a multiprocessor; all of a launch's blocks run at once
 _FLOAT64 = np.dtype(np.float64)
 _NO_SCRATCH = Strided._view(None, 0, _FLOAT64, (0,))
+
+_board = shared_memory(BLOCK * 64)  # two sums of four lanes for each thread
+
+
+def _count_round(tickets: Pointer, which: int, last: int) -> int:
+    """The simulator runs one block at a time."""
+    taken = tickets[which]
+    tickets[which] = 0 if taken == last else taken + 1
+    return taken
+
+
+_take_ticket = ptx(
+    "{ .reg .u64 a; mad.wide.u32 a, $2, 4, $1; atom.acq_rel.gpu.global.inc.u32 $0, [a], $3; }",
+    "r",
+    "lrr",
+    twin=_count_round,
+)
 
 
 class Walk(NamedTuple):
@@ -58,41 +99,49 @@ def _start(item: int, walk: Walk) -> tuple[int, int, int]:
 
 
 @device_function
-def _is_last_block(ticket: int, shares: int, tickets: Any) -> bool:
-    cuda.threadfence()
+def _is_last_block(ticket: int, shares: int, tickets: Pointer) -> bool:
+    """If so, it sees all that the others wrote."""
     cuda.syncthreads()
-    last = 0
-    if cuda.threadIdx.x == 0 and cuda.atomic.add(tickets, ticket, 1) == shares - 1:
-        tickets[ticket] = 0
-        last = 1
-    last = cuda.syncthreads_or(np.int32(last))
-    cuda.threadfence()
-    return last != 0
+    last = cuda.threadIdx.x == 0 and _take_ticket(tickets, ticket, shares - 1) == shares - 1
+    return cuda.syncthreads_or(np.int32(last)) != 0
 
 
 @device_function
-def _totals(item: int, walk: Walk, first: Any, second: Any, partial: Packs, tickets: Any) -> Any:
-    """Two sums over all of a column's threads, and whether this one is to write them."""
+def _block_sum(sums: Any, board: Packs, teams: Teams) -> Any:
+    """Over each team; only its first member gets the result."""
+    own, lanes, nearest = advance(board, cuda.threadIdx.x), lane_count(sums), 1 << teams.shift
+    write_run(own, sums, BLOCK, 0, lanes)
+    cuda.syncthreads()
+    if cuda.threadIdx.x < max(nearest, WARP):
+        for warp in range(1, WARPS):
+            if warp * WARP & nearest - 1 == 0:  # always, except in the simulator's warps of one
+                sums += read_run(advance(own, warp * WARP), lanes, BLOCK, 0, lanes, 0)
+        sums = team_sum(sums, nearest, WARP)
+    return sums
+
+
+@device_function
+def _totals(item: int, walk: Walk, sums: Any, partial: Packs, tickets: Pointer) -> Any:
+    """The sums over all of a column's threads, and whether this one is to write them."""
     share, within = divide(item, walk.threads)
     column, member, owned = enlist(within, walk.teams)
-    nearest, writes = 1 << walk.teams.shift, owned and member == 0
-    first = team_sum(first, nearest, cuda.blockDim.x)
-    second = team_sum(second, nearest, cuda.blockDim.x)
+    board, parts, writes = _board(single(0.0)), pointer_like(partial, sums), owned and member == 0
+    sums = _block_sum(sums, board, walk.teams)
     if walk.shares == 1:
-        return first, second, writes
+        return sums, writes
     if writes:
-        place = 2 * (share * walk.teams.tasks + column)
-        partial[place], partial[place + 1] = first, second
+        parts[share * walk.teams.tasks + column] = sums
     if not _is_last_block(within >> walk.teams.block_shift, walk.shares, tickets):
-        return first, second, False
-    first, second = like(first, 0), like(second, 0)
-    while member < walk.shares:
-        place = 2 * (member * walk.teams.tasks + column)
-        first += partial[place]
-        second += partial[place + 1]
-        member += walk.teams.members
-    first = team_sum(first, nearest, cuda.blockDim.x)
-    return first, team_sum(second, nearest, cuda.blockDim.x), writes
+        return sums, False
+    sums, step = like(sums, 0), walk.teams.members * walk.teams.tasks
+    place = (walk.shares - 1 - member) * walk.teams.tasks + column
+    while place >= 0:
+        keep_rolled()
+        second = parts[place - step] if place >= step else like(sums, 0)
+        third = parts[place - 2 * step] if place >= 2 * step else like(sums, 0)
+        sums += parts[place] + second + third
+        place -= 3 * step
+    return _block_sum(sums, board, walk.teams), writes
 
 
 @device_function
@@ -109,9 +158,9 @@ def _sum_of_four(rows: Any) -> Any:
     return as_float64((a + b) + (c + d))
 
 
-@per_item(resident=_RESIDENT, teams=True)
+@per_item(resident=_RESIDENT)
 def sum_channels(
-    item: int, walk: Walk, partial: Packs, tickets: Any, x: Packs, sums: Packs
+    item: int, walk: Walk, partial: Packs, tickets: Pointer, x: Packs, sums: Packs
 ) -> None:
     column, place, step = _start(item, walk)
     zero = like(x, 0)
@@ -120,18 +169,24 @@ def sum_channels(
         keep_rolled()
         total += _sum_of_four(_four_rows(x, place, step, zero))
         place -= 4 * step
-    total, _, writes = _totals(item, walk, total, as_float64(zero), partial, tickets)
+    total, writes = _totals(item, walk, total, partial, tickets)
     if writes:
         sums[column] = total
 
 
-@per_item(resident=_RESIDENT, teams=True)
+@per_item(resident=_RESIDENT)
 def measure_moments(
-    item: int, walk: Walk, partial: Packs, tickets: Any, x: Packs, epsilon: float, moments: Packs
+    item: int,
+    walk: Walk,
+    partial: Packs,
+    tickets: Pointer,
+    x: Packs,
+    epsilon: float,
+    moments: Packs,
 ) -> None:
     """Each thread sums deviations from its first value, then moves them to a common origin."""
     column, place, step = _start(item, walk)
-    own = x[max(place, column)]
+    own, corner = x[max(place, column)], x[column]
     linear, square, count = as_float64(like(x, 0)), as_float64(like(x, 0)), 0
     while place >= 0:
         keep_rolled()
@@ -140,23 +195,23 @@ def measure_moments(
         square += _sum_of_four(deviations * deviations)
         count += 1 + (place >= step) + (place >= 2 * step) + (place >= 3 * step)
         place -= 4 * step
-    origin = as_float64(x[column])
+    origin = as_float64(corner)
     gap = as_float64(own) - origin
     square += gap * (linear * 2 + gap * count)
-    linear, square, writes = _totals(item, walk, linear + gap * count, square, partial, tickets)
+    sums, writes = _totals(item, walk, join(linear + gap * count, square), partial, tickets)
     if writes:
-        shift = linear / walk.rows
-        variance = square / walk.rows - shift * shift
+        shift, square = split(sums * (1 / walk.rows), 2)
+        variance = square - shift * shift
         sigma = sqrt(where(variance < 0, 0, variance) + epsilon)
         moments[2 * column], moments[2 * column + 1] = split(interleave(origin + shift, sigma), 2)
 
 
-@per_item(resident=_RESIDENT, teams=True)
+@per_item(resident=_RESIDENT)
 def bnorm_sums(
     item: int,
     walk: Walk,
     partial: Packs,
-    tickets: Any,
+    tickets: Pointer,
     x: Packs,
     dy: Packs,
     moments: Packs,
@@ -173,8 +228,9 @@ def bnorm_sums(
         plain += _sum_of_four(derivatives)
         weighted += _sum_of_four(derivatives * deviations)
         place -= 4 * step
-    plain, weighted, writes = _totals(item, walk, plain, weighted, partial, tickets)
+    sums, writes = _totals(item, walk, join(plain, weighted), partial, tickets)
     if writes:
+        plain, weighted = split(sums, 2)
         doffset[column] = plain
         dgain[column] = weighted / as_float64(read_moments(moments, column)[1])
 
