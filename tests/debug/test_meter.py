@@ -126,6 +126,21 @@ def test_a_relus_backward_pass(device, leak, shape):
     check(table[row + 1], want)
 
 
+@pytest.mark.parametrize("channels", [3, 12])
+def test_a_chain_long_enough_for_several_waves_of_blocks(device, channels):
+    pixels = 401 if is_simulated(device) else 1_600_001
+    backend, random = get_backend(device.name == "gpu"), np.random.default_rng(3)
+    x = backend.from_host(spoilt((1, 1, pixels, channels), np.float32))
+    gain, moments = (random.uniform(0.5, 2, size).astype("f") for size in (channels, (channels, 2)))
+    steps = Epilogue(None, *map(backend.from_host, (gain, gain, moments)), leak=0.1)
+    meter, want = backend.meter(), vlnn.gather(backend.apply_epilogue(x, steps))
+    row, y = meter.apply_epilogue(x, steps)
+    table = meter.read()
+    np.testing.assert_array_equal(vlnn.gather(y), want)
+    check(table[row], vlnn.gather(x))
+    check(table[row + 2], want)
+
+
 def test_the_clock_counts_seconds(device):
     backend = get_backend(device.name == "gpu")
     meter, started = backend.meter(), time.perf_counter()

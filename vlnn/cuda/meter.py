@@ -20,7 +20,6 @@ _BATCH = 16  # arrays in one launch
 _ALONE_BYTES = 4 << 20  # an array this large is read at once, while the cache holds it
 _WAITING_BYTES = 16 << 20  # that a queue may keep alive
 _SCRATCH_TALLIES = 1 << 16
-_BURSTS_IN_A_BLOCK = 2  # before another block is worth its tally
 
 
 _Task = tuple[int, int, tuple[Array, ...]]
@@ -121,14 +120,14 @@ class GpuMeter:
         normalises = steps & tally.NORMALISE
         lanes = lanes_for(x.shape[-1] if normalises else x.size, x.dtype)
         packs, width = x.size // lanes, x.shape[-1] // lanes if normalises else 1
-        blocks = max(self._blocks(x.size, tally.RESIDENT_IN_CHAINS), -(-width // self._threads))
+        kernel, blocks, sections = tally.plan_chain(self._device.limits, packs, width, steps)
         row, stages = self._count, 1 + (steps & ~tally.GATE).bit_count()
         self._count += stages
         place = self._reserve(range(row, self._count), [blocks] * stages)
         y, real = empty(x.shape, x.dtype), x.dtype.type
-        plan = blocks, packs, width, steps, real(math.inf), self._scratch, place
+        plan = sections, real(math.inf), self._scratch, place
         operands = x, *(per_channel if normalises else (x, x, x)), x if other is None else other
-        tally.tally_chain(lanes, blocks * self._threads, *plan, *operands, real(leak), y)
+        kernel(lanes, blocks * self._threads, *plan, *operands, real(leak), y)
         self._timed = self._device.history.count
         return row, y
 
@@ -149,7 +148,7 @@ class GpuMeter:
         return row
 
     def _blocks(self, size: int, resident: int) -> int:
-        wanted = -(-size // (_BURSTS_IN_A_BLOCK * tally.BURST * self._threads))
+        wanted = -(-size // (tally.BURST * self._threads))
         return min(wanted, self._device.limits.multiprocessors * resident)
 
     def _launch_alone(self, row: int, size: int, arrays: tuple[Array, ...]) -> None:
