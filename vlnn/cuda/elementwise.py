@@ -7,9 +7,12 @@ from vlnn.base.backend import Array
 from vlnn.base.geometry import Epilogue
 from vlnn.cuda.arguments import Prepared
 from vlnn.cuda.array import empty
+from vlnn.cuda.device import gpu
 from vlnn.cuda.divisors import Divisor, divisor
+from vlnn.cuda.driver import Limits
 from vlnn.cuda.intrinsics import device_function
-from vlnn.cuda.kernel import Packs
+from vlnn.cuda.kernel import Kernel, Packs
+from vlnn.cuda.launch import launch
 from vlnn.cuda.packs.arithmetic import deal, fma, join, like, split, where
 from vlnn.cuda.packs.items import divide, lanes_for, per_item
 
@@ -87,6 +90,30 @@ def epilogue_steps(
     y[first], y[second] = split(value, 2)
 
 
+def sum_and_rectify(item: int, steps: int, x: Packs, residual: Packs, leak: Any, y: Packs) -> None:
+    """The steps that treat all channels alike."""
+    value = x[item]
+    addend = residual[item] if steps & _RESIDUAL else like(value, 0)
+    if steps & _RESIDUAL:
+        value += addend
+    y[item] = _rectified(value, value, leak) if steps & _RELU else value
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_alike(limits: Limits, size: int, dtype: Any) -> tuple[Kernel, int, int] | None:
+    """One pack to a thread, in the widest blocks, goes through memory most nearly in order."""
+    lanes, threads = lanes_for(size, dtype), 4 * limits.preferred_threads
+    if lanes == 1:  # too few bytes would be in flight
+        return None
+    blocks = -(-size // (lanes * threads)) if limits.capability[0] else 1
+    return _alike(lanes, threads), blocks, size // lanes
+
+
+@functools.cache
+def _alike(lanes: int, threads: int) -> Kernel:
+    return Kernel(sum_and_rectify, threads, variant=(lanes,), lanes=lanes)
+
+
 @per_item(resident=6)
 def relu_gradient(item: int, pairs: Pairs, x: Packs, dy: Packs, leak: Any, dx: Packs) -> None:
     first, second, _ = locate_pair(item, pairs)
@@ -99,12 +126,14 @@ def apply_epilogue(x: Array, epilogue: Epilogue, out: Array = None) -> Array:
     steps = (
         _BIAS * (bias is not None) | _RESIDUAL * (residual is not None) | _RELU * (leak is not None)
     )
+    y, leak = empty(x.shape, x.dtype) if out is None else out, x.dtype.type(leak or 0)
+    residual = x if residual is None else residual
     channels = 0 if bias is None and gain is None else x.shape[-1]
-    lanes, count, pairs = plan_pairs(x.size, channels, x.dtype)
-    y = empty(x.shape, x.dtype) if out is None else out
-    bias, residual = x if bias is None else bias, x if residual is None else residual
-    operands = bias, gain, offset, moments, residual
-    epilogue_steps(lanes, count, pairs, steps, x, *operands, x.dtype.type(leak or 0), y)
+    if not channels and (plan := _plan_alike(gpu().limits, x.size, x.dtype)):
+        launch(*plan, steps, x, residual, leak, y)
+    else:
+        operands = x if bias is None else bias, gain, offset, moments, residual
+        epilogue_steps(*plan_pairs(x.size, channels, x.dtype), steps, x, *operands, leak, y)
     return y
 
 
