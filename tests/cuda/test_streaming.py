@@ -9,6 +9,7 @@ from tests.devices import gpu_kind
 from tests.reference import assert_close
 from vlnn import gather, gpuArray
 from vlnn.base.geometry import Epilogue
+from vlnn.ops.data import channels_last
 from vlnn.ops.sums import apply_steps
 
 pytestmark = pytest.mark.usefixtures("any_gpu")
@@ -104,11 +105,19 @@ POOLINGS = cases(
         ((4, 9, 1, 1), (3, 3), (1, 1), (0, 2, 2, 0)),
         ((4, 9, 1, 1), (3, 3), (1, 1), (2, 0, 0, 0)),
         ((7, 6, 2, 1), (5, 2), (2, 3), (4, 1, 0, 1)),  # overlaps one way, gaps the other
+        ((17, 5, 2, 1), (3, 3), (1, 1), (1, 1, 1, 1)),  # three bands of rows
+        ((11, 36, 1, 1), (5, 5), (1, 1), (2, 2, 4, 3)),  # bands cut down to fit in registers
+        ((12, 20, 4, 1), (4, 3), (3, 2), (3, 2, 2, 0)),  # a whole stride of padding
+        ((9, 19, 2, 1), (1, 2), (3, 5), (0, 0, 1, 0)),  # gaps both ways
+        ((6, 4, 4, 1), (3, 1), (2, 1), (1, 1, 0, 0)),
+        ((8, 9, 1, 1), (7, 7), (1, 1), (3, 3, 3, 3)),  # too wide for any band
+        ((9, 10, 2, 1), (8, 3), (2, 8), (4, 1, 0, 1)),  # too large to slide
         ((9, 11, 2, 1), (9, 11), (1, 1), (0, 0, 0, 0)),  # one window, shared by a team
     ],
     [
         ((55, 55, 96, 3), (3, 3), (2, 2), (0, 1, 0, 1)),
         ((28, 28, 192, 5), (3, 3), (1, 1), (1, 1, 1, 1)),
+        ((57, 75, 21, 2), (3, 3), (1, 1), (1, 1, 1, 1)),
         ((113, 111, 64, 2), (2, 2), (2, 2), (0, 0, 0, 0)),
         ((7, 7, 2048, 9), (7, 7), (1, 1), (0, 0, 0, 0)),
         ((120, 90, 3, 2), (120, 90), (1, 1), (0, 0, 0, 0)),
@@ -173,8 +182,20 @@ def test_local_response_normalisation(case, workspace, dtype):
 @pytest.mark.parametrize(
     "shape",
     cases(
-        [(3, 1, 1, 1), (3, 3, 2, 1), (1, 3, 21, 1), (1, 1, 300, 2)],  # the last has a tail
-        [(1, 1, 1000, 64), (50, 51, 21, 2), (1, 2, 30001, 2), (1, 1, 1 << 20, 1)],
+        [
+            (3, 1, 1, 1),
+            (13, 11, 2, 1),  # several pixels to a thread, and a tensor that ends within a pack
+            (3, 3, 21, 1),  # several threads to a pixel, and a ragged last tile
+            (1, 3, 8, 1),  # whole packs
+            (1, 2, 35, 1),  # too long for a tile
+            (1, 1, 300, 2),  # with a tail
+        ],
+        [
+            *((37, 41, channels, 3) for channels in (2, 3, 6, 20, 21, 150, 513, 1023, 1025)),
+            (1, 1, 1000, 64),
+            (1, 2, 30001, 2),
+            (1, 1, 1 << 20, 1),
+        ],
     ),
     ids=str,
 )
@@ -184,3 +205,32 @@ def test_softmax(shape, dtype):
     np.testing.assert_allclose(y, reference.softmax(x), rtol=reference.TOLERANCES[y.dtype])
     dx = vlnn.vl_nnsoftmax(gpuArray(x), gpuArray(dy))
     assert_close(gather(dx), reference.softmax_backward(x, dy), dtype)
+
+
+@both_types
+@pytest.mark.parametrize("dim", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    "lengths",
+    cases(
+        [(4,), (4, 8, 4), (3, 1, 4, 2), (4, 4, 8, 4, 12, 4), (1, 2) * 4 + (3,)],
+        [(64, 128, 32, 32), (33, 1, 70, 5, 9)],
+    ),
+    ids=str,
+)
+def test_concatenation(lengths, dim, dtype):
+    shape = [3, 1, 2, 3] if sum(lengths) < 50 else [15, 17, 12, 5]
+    shape[dim - 1] = sum(lengths)
+    whole = normal(shape, dtype)
+    parts = np.split(whole, np.cumsum(lengths[:-1], dtype=int), dim - 1)
+    held = [channels_last(gpuArray(part)) for part in parts]
+    np.testing.assert_array_equal(gather(vlnn.vl_nnconcat(held, dim)), whole)
+    for got, want in zip(vlnn.vl_nnconcat(held, dim, gpuArray(whole)), parts, strict=True):
+        np.testing.assert_array_equal(gather(got), want)
+
+
+def test_concatenation_of_views_that_are_out_of_line():
+    x = normal((2, 2, 1, 9), np.float32)
+    flat = gpuArray(np.ascontiguousarray(x.transpose(3, 0, 1, 2)).ravel())
+    shifted = flat[1:33].reshape(8, 2, 2, 1).transpose(1, 2, 3, 0)
+    got = vlnn.vl_nnconcat([shifted, gpuArray(x)], 4)
+    np.testing.assert_array_equal(gather(got), np.concatenate([gather(shifted), x], 3))

@@ -6,7 +6,7 @@ moments are C x 2. Arguments are already checked, hold at least one element, sha
 and are never modified; results are new arrays.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
@@ -117,6 +117,12 @@ class Backend(Protocol):
         self, x: Array, dy: Array, gain: Array, moments: Array, frozen: bool
     ) -> tuple[Array, Array, Array]:
         """Derivatives of data, gain and offset. `frozen` moments do not depend on `x`."""
+
+    def concatenate(self, parts: Sequence[Array], axis: int, out: Array) -> None:
+        """Fill the tensor `out` with the parts, which may have any strides."""
+
+    def separate(self, whole: Array, axis: int, outs: Sequence[Array]) -> None:
+        """The reverse: fill the tensors `outs`."""
 
     def pool_forward(self, geometry: PoolGeometry, x: Array, method: PoolMethod) -> Array: ...
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from vlnn.base.errors import Error, warn
 from vlnn.cpu.bnorm import bnorm_backward, channel_moments, channel_sums
+from vlnn.cpu.concat import concatenate, separate
 from vlnn.cpu.conv import conv_backward_data, conv_backward_filters, conv_forward
 from vlnn.cpu.epilogue import apply_epilogue, relu_backward
 from vlnn.cpu.lrn import lrn_backward, lrn_forward
@@ -21,6 +22,7 @@ __all__ = [
     "bnorm_backward",
     "channel_moments",
     "channel_sums",
+    "concatenate",
     "contiguous",
     "conv_backward_data",
     "conv_backward_filters",
@@ -35,6 +37,7 @@ __all__ = [
     "relu_backward",
     "run",
     "run_checked",
+    "separate",
     "softmax_backward",
     "softmax_forward",
     "zeros",

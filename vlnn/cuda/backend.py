@@ -2,6 +2,7 @@
 
 from vlnn.cuda.array import contiguous, empty, from_host, zeros
 from vlnn.cuda.bnorm import bnorm_backward, channel_moments, channel_sums
+from vlnn.cuda.concat import concatenate, separate
 from vlnn.cuda.conv.execute import conv_backward_data, conv_backward_filters, conv_forward
 from vlnn.cuda.elementwise import apply_epilogue, relu_backward
 from vlnn.cuda.launch import run, run_checked
@@ -15,6 +16,7 @@ __all__ = [
     "bnorm_backward",
     "channel_moments",
     "channel_sums",
+    "concatenate",
     "contiguous",
     "conv_backward_data",
     "conv_backward_filters",
@@ -29,6 +31,7 @@ __all__ = [
     "relu_backward",
     "run",
     "run_checked",
+    "separate",
     "softmax_backward",
     "softmax_forward",
     "zeros",

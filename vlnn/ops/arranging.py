@@ -60,29 +60,17 @@ def _given_shape(size: Any, name: str) -> Shape:
     return whole(numbers(size, name), name, least=0)
 
 
-def _slabs(shapes: Sequence[Shape], dim: int) -> list[tuple[slice, ...]]:
-    """Where each part lies in the joined tensor."""
-    slabs, start = [], 0
-    for shape in shapes:
-        stop = start if 0 in shape else start + four(shape)[dim - 1]
-        slabs.append((slice(None),) * (dim % 4) + (slice(start, stop),))
-        start = stop
-    return slabs
-
-
 def _join(data: Data, arrays: list[Array], shapes: list[Shape], dim: int) -> Array:
     y = data.empty(concat_shape(shapes, dim))
-    for array, slab in zip(arrays, _slabs([array.shape for array in arrays], dim), strict=True):
-        y[slab] = to_physical(array)
+    data.backend.concatenate([to_physical(array) for array in arrays], dim % 4, y)
     return data.result(y)
 
 
 def _split(data: Data, dzdy: Array, shapes: list[Shape], dim: int) -> list[Array]:
     dy = data.derivative(dzdy, concat_shape(shapes, dim))
-    return [
-        None if 0 in shape else to_logical(_copy(data, dy[slab]), shape)
-        for shape, slab in zip(shapes, _slabs(shapes, dim), strict=True)
-    ]
+    parts = {k: data.empty(four(shape)) for k, shape in enumerate(shapes) if 0 not in shape}
+    data.backend.separate(dy, dim % 4, list(parts.values()))
+    return [to_logical(parts[k], shape) if k in parts else None for k, shape in enumerate(shapes)]
 
 
 def _copy(data: Data, view: Array) -> Array:
