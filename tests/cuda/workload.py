@@ -105,6 +105,7 @@ def training(dtype):
     meter.measure(x)
     meter.measure_change(x, x * 2, keep=True)
     meter.apply_epilogue(tensor, Epilogue(None, gain, gain, random(dtype, 7, 2), tensor, 0.0))
+    meter.bnorm_backward(tensor, tensor, gain, random(dtype, 7, 2))
     meter.read()
 
 

@@ -141,6 +141,22 @@ def test_a_chain_long_enough_for_several_waves_of_blocks(device, channels):
     check(table[row + 2], want)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(2, 3, 3, 8), (1, 5, 1, 3), (9, 57, 57, 96), (3, 2, 1, 4100)])
+def test_a_batch_normalisations_backward_pass(device, dtype, shape):
+    if is_simulated(device) and np.prod(shape) > 200:
+        pytest.skip("too large for the simulator")
+    backend, random = get_backend(device.name == "gpu"), np.random.default_rng(8)
+    x, dy, gain = (random.standard_normal(one).astype(dtype) for one in (shape, shape, shape[-1]))
+    dy.flat[1] = np.inf
+    x, dy, gain = map(backend.from_host, (x, dy, gain))
+    operands, meter = (x, dy, gain, backend.channel_moments(x, 1e-5)), backend.meter()
+    row, *found = meter.bnorm_backward(*operands)
+    check(meter.read()[row], vlnn.gather(found[0]))
+    for got, want in zip(found, backend.bnorm_backward(*operands, False), strict=True):
+        np.testing.assert_array_equal(vlnn.gather(got), vlnn.gather(want))
+
+
 def test_the_clock_counts_seconds(device):
     backend = get_backend(device.name == "gpu")
     meter, started = backend.meter(), time.perf_counter()

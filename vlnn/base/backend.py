@@ -45,6 +45,11 @@ class Meter(Protocol):
     def relu_backward(self, x: Array, dy: Array, leak: float) -> tuple[int, Array]:
         """The row of the tensor `dy`, which that of the result follows; and the result."""
 
+    def bnorm_backward(
+        self, x: Array, dy: Array, gain: Array, moments: Array
+    ) -> tuple[int, Array, Array, Array]:
+        """The row of x's derivative; and what the backend's method gives, for x's own moments."""
+
     def clock(self) -> int:
         """A row whose time is that at which the device reaches this point."""
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from vlnn.base.backend import Array, Span
 from vlnn.base.geometry import Epilogue
+from vlnn.cpu.bnorm import bnorm_backward
 from vlnn.cpu.epilogue import apply_epilogue, relu_backward
 from vlnn.cpu.simd import (
     LANES,
@@ -79,6 +80,12 @@ class CpuMeter:
         row, dx = self.measure(dy), relu_backward(x, dy, leak)
         self.measure(dx)
         return row, dx
+
+    def bnorm_backward(
+        self, x: Array, dy: Array, gain: Array, moments: Array
+    ) -> tuple[int, Array, Array, Array]:
+        ders = bnorm_backward(x, dy, gain, moments, False)
+        return self.measure(ders[0]), *ders
 
     def clock(self) -> int:
         self._rows.append([time.perf_counter()] * 6)

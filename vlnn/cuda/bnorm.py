@@ -26,6 +26,7 @@ from vlnn.cuda.memory import Tickets
 from vlnn.cuda.packs.arithmetic import (
     advance,
     as_float64,
+    fma,
     interleave,
     join,
     lane_count,
@@ -235,6 +236,24 @@ def bnorm_sums(
         dgain[column] = weighted / as_float64(read_moments(moments, column)[1])
 
 
+@device_function
+def gradient_factors(
+    gain: Packs, moments: Packs, dgain: Packs, doffset: Packs, column: int, weight: Any
+) -> Any:
+    """For a pack of channels, what `through_moments` needs, and the scale of its result."""
+    mean, sigma = read_moments(moments, column)
+    inverse = 1 / sigma
+    slope = dgain[column] * weight * inverse
+    return (mean, slope, doffset[column], like(mean, -weight)), gain[column] * inverse
+
+
+@device_function
+def through_moments(x: Any, dy: Any, factors: Any) -> Any:
+    """The fused operations are spelt out, so that every kernel rounds alike."""
+    mean, slope, total, share = factors
+    return fma(mean - x, slope, fma(total, share, dy))
+
+
 @per_item(resident=4)
 def bnorm_gradient(
     item: int,
@@ -251,13 +270,10 @@ def bnorm_gradient(
     """`weight` is that of one pixel in the moments, and 0 if they are frozen."""
     first, second, column = locate_pair(item, pairs)
     one, other = dy[first], dy[second]
-    mean, sigma = read_moments(moments, column)
-    inverse = 1 / sigma
+    factors, scale = gradient_factors(gain, moments, dgain, doffset, column, weight)
     if weight != 0:
-        level, slope = doffset[column] * weight, dgain[column] * weight * inverse
-        one = one - level - (x[first] - mean) * slope
-        other = other - level - (x[second] - mean) * slope
-    scale = gain[column] * inverse
+        one = through_moments(x[first], one, factors)
+        other = through_moments(x[second], other, factors)
     dx[first], dx[second] = one * scale, other * scale
 
 
@@ -301,12 +317,18 @@ def channel_moments(x: Array, epsilon: float) -> Array:
     return moments
 
 
+def channel_gradients(x: Array, dy: Array, moments: Array) -> tuple[Array, Array]:
+    """The derivatives of the gain and of the offset."""
+    dgain, doffset = empty(x.shape[-1:], x.dtype), empty(x.shape[-1:], x.dtype)
+    _reduce(bnorm_sums, x, dy, moments, dgain, doffset)
+    return dgain, doffset
+
+
 def bnorm_backward(
     x: Array, dy: Array, gain: Array, moments: Array, frozen: bool
 ) -> tuple[Array, Array, Array]:
     size, channels = x.size, x.shape[-1]
-    dgain, doffset = empty((channels,), x.dtype), empty((channels,), x.dtype)
-    _reduce(bnorm_sums, x, dy, moments, dgain, doffset)
+    dgain, doffset = channel_gradients(x, dy, moments)
     dx = empty(x.shape, x.dtype)
     weight = x.dtype.type(0 if frozen else channels / size)
     plan = plan_pairs(size, channels, x.dtype)

@@ -9,8 +9,10 @@ import numpy as np
 from vlnn.base.backend import Array
 from vlnn.base.geometry import Epilogue
 from vlnn.cuda import tally
+from vlnn.cuda import tally_layers as layers
 from vlnn.cuda.array import contiguous, empty, from_host, gather
 from vlnn.cuda.array.layout import has_no_gaps
+from vlnn.cuda.bnorm import channel_gradients
 from vlnn.cuda.device import gpu
 from vlnn.cuda.launch import launch
 from vlnn.cuda.noting import afresh
@@ -74,12 +76,20 @@ class GpuMeter:
 
     def apply_epilogue(self, x: Array, epilogue: Epilogue) -> tuple[int, Array]:
         _, gain, offset, moments, residual, leak = epilogue
-        steps = tally.NORMALISE * (gain is not None) | tally.ADD * (residual is not None)
-        steps |= tally.RECTIFY * (leak is not None)
+        steps = layers.NORMALISE * (gain is not None) | layers.ADD * (residual is not None)
+        steps |= layers.RECTIFY * (leak is not None)
         return self._chain(steps, x, (gain, offset, moments), residual, leak or 0)
 
     def relu_backward(self, x: Array, dy: Array, leak: float) -> tuple[int, Array]:
-        return self._chain(tally.RECTIFY | tally.GATE, dy, (), x, leak)
+        return self._chain(layers.RECTIFY | layers.GATE, dy, (), x, leak)
+
+    def bnorm_backward(
+        self, x: Array, dy: Array, gain: Array, moments: Array
+    ) -> tuple[int, Array, Array, Array]:
+        sums, channels = channel_gradients(x, dy, moments), x.shape[-1]
+        operands = dy, gain, moments, *sums, x.dtype.type(channels / x.size)
+        kernel, resident = layers.tally_bnorm_gradient, layers.GRADIENT_RESIDENT
+        return *self._layer(kernel, resident, 1, channels, x, *operands), *sums
 
     def clock(self) -> int:
         history = self._device.history
@@ -117,17 +127,23 @@ class GpuMeter:
         self, steps: int, x: Array, per_channel: tuple[Array, ...], other: Array, leak: float
     ) -> tuple[int, Array]:
         """Operands that the steps do not read are stood in for by `x`, so one kernel serves all."""
-        normalises = steps & tally.NORMALISE
-        lanes = lanes_for(x.shape[-1] if normalises else x.size, x.dtype)
-        packs, width = x.size // lanes, x.shape[-1] // lanes if normalises else 1
-        kernel, blocks, sections = tally.plan_chain(self._device.limits, packs, width, steps)
-        row, stages = self._count, 1 + (steps & ~tally.GATE).bit_count()
-        self._count += stages
-        place = self._reserve(range(row, self._count), [blocks] * stages)
-        y, real = empty(x.shape, x.dtype), x.dtype.type
-        plan = sections, real(math.inf), self._scratch, place
-        operands = x, *(per_channel if normalises else (x, x, x)), x if other is None else other
-        kernel(lanes, blocks * self._threads, *plan, *operands, real(leak), y)
+        normalises = steps & layers.NORMALISE
+        build = layers.chain(steps), layers.resident_for(steps), layers.stages_of(steps)
+        operands = *(per_channel if normalises else (x, x, x)), x if other is None else other
+        channels = x.shape[-1] if normalises else None
+        return self._layer(*build, channels, x, *operands, x.dtype.type(leak))
+
+    def _layer(
+        self, kernel: Launcher, resident: int, rows: int, channels: int | None, x: Array, *args: Any
+    ) -> tuple[int, Array]:
+        """The first of its rows, and its result. `channels` is None if it treats all alike."""
+        lanes = lanes_for(channels or x.size, x.dtype)
+        packs, width = x.size // lanes, channels // lanes if channels else 1
+        blocks, sections = layers.plan_sections(self._device.limits, packs, width, resident)
+        row, self._count = self._count, self._count + rows
+        place = self._reserve(range(row, self._count), [blocks] * rows)
+        y, infinity = empty(x.shape, x.dtype), x.dtype.type(math.inf)
+        kernel(lanes, blocks * self._threads, sections, infinity, self._scratch, place, x, *args, y)
         self._timed = self._device.history.count
         return row, y
 

@@ -8,27 +8,21 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from vlnn.cuda.arguments import Prepared
-from vlnn.cuda.divisors import Divisor, divisor
-from vlnn.cuda.driver import Limits
-from vlnn.cuda.elementwise import read_moments
 from vlnn.cuda.intrinsics import SIMULATED, cuda, device_function, ptx
 from vlnn.cuda.kernel import Packs, Pointer, kernel
 from vlnn.cuda.packs.arithmetic import (
     advance,
     as_float64,
     deal,
-    fma,
     join,
     lane_count,
     lane_max,
     lane_min,
     lane_sum,
-    like,
     number,
     pick,
     pointer_like,
@@ -37,11 +31,9 @@ from vlnn.cuda.packs.arithmetic import (
     repeat,
     single,
     singles,
-    split,
-    where,
     write_run,
 )
-from vlnn.cuda.packs.items import Launcher, divide, keep_rolled, narrow, per_item, unrolled
+from vlnn.cuda.packs.items import keep_rolled, narrow, per_item, unrolled
 from vlnn.cuda.packs.teams import (
     BLOCK,
     BLOCK_SHIFT,
@@ -56,12 +48,8 @@ from vlnn.cuda.packs.teams import (
 FIELDS = 6  # as `vlnn.base.backend.Meter.read` lists them
 BURST = 16  # loads that a thread has in flight
 RESIDENT = 3  # blocks on a multiprocessor
-NORMALISE, ADD, RECTIFY, GATE = 1, 2, 4, 8
 
 _TIME = FIELDS - 1
-_LEAST_PACKS = 4  # for each thread, before another block is worth its tallies
-# Long-lived blocks drift apart, and leave memory idle at the end. So a large tensor gets waves.
-_WAVE_PACKS, _MOST_WAVES = 16, 8
 _BURST_SHIFT = BLOCK_SHIFT + BURST.bit_length() - 1
 _CLOCK_BITS = (1 << 52) - 1  # what a float64 holds exactly
 
@@ -74,18 +62,18 @@ def _seconds() -> float:
 
 
 @device_function
-def _block(item: int) -> int:
+def block_of(item: int) -> int:
     """In the simulator, one block plays them all in turn."""
     return item // cuda.blockDim.x if SIMULATED else cuda.blockIdx.x
 
 
 @device_function
-def _blank(infinity: Any) -> Any:
+def blank_tally(infinity: Any) -> Any:
     return infinity, -infinity, 0.0, 0.0, narrow(0)
 
 
 @device_function
-def _noted(tally: Any, pack: Any, infinity: Any) -> Any:
+def noted(tally: Any, pack: Any, infinity: Any) -> Any:
     low, high, total, squares, bad = tally
     wide = as_float64(pack)
     added = lane_sum(wide * wide)
@@ -107,7 +95,7 @@ def _noted(tally: Any, pack: Any, infinity: Any) -> Any:
 
 
 @functools.cache
-def _publisher(count: int) -> Callable[..., None]:
+def publisher(count: int) -> Callable[..., None]:
     """Gives `publish(own, infinity, tallies, place, apart)`, which all the threads must call.
 
     It combines their tuples of `count` tallies, and writes those `apart` from each other. One warp
@@ -164,7 +152,7 @@ def _column_sum(board: Packs, first: int) -> Any:
     return single(lane_sum(_column(board, first)))
 
 
-_publish_one, _publish_two = _publisher(1), _publisher(2)
+publish_one, _publish_two = publisher(1), publisher(2)
 
 
 @device_function
@@ -173,7 +161,7 @@ def _share(item: int, ends: Any, sizes: Any) -> tuple[int, int, int, int]:
 
     The walk starts from the end, which is still in the cache if the array was just written.
     """
-    block, which, first = narrow(_block(item)), narrow(0), narrow(0)
+    block, which, first = narrow(block_of(item)), narrow(0), narrow(0)
     for end in ends:
         if block >= narrow(end):
             which, first = narrow(which + 1), narrow(end)
@@ -192,7 +180,7 @@ def _burst(x: Pointer, start: int, size: int, infinity: Any) -> tuple[Packs, int
 @device_function
 def _noted_burst(tally: Any, values: Any, count: int, infinity: Any) -> Any:
     """NaN stands for the elements that do not exist."""
-    low, high, total, squares, bad = _noted(tally, values, infinity)
+    low, high, total, squares, bad = noted(tally, values, infinity)
     return low, high, total, squares, narrow(bad + count - BURST)
 
 
@@ -203,7 +191,7 @@ def tally_arrays(
     """Array k has the blocks up to `ends[k]`."""
     block, which, start, step = _share(item, ends, sizes)
     x, size = pick(arrays, which), pick(sizes, which)
-    tally = _blank(infinity)
+    tally = blank_tally(infinity)
     while start >= 0:
         keep_rolled()
         first, count = _burst(x, start, size, infinity)
@@ -211,7 +199,7 @@ def tally_arrays(
             tally, read_run(first, BURST, BLOCK, 0, count, math.nan), count, infinity
         )
         start -= step
-    _publish_one((tally,), infinity, tallies, place + block, 0)
+    publish_one((tally,), infinity, tallies, place + block, 0)
 
 
 @per_item(resident=2)
@@ -229,7 +217,7 @@ def tally_changes(
     """The tallies of all the arrays, followed by those of their differences from `earlier`."""
     block, which, start, step = _share(item, ends, sizes)
     x, old, size = pick(arrays, which), pick(earlier, which), pick(sizes, which)
-    values = changes = _blank(infinity)
+    values = changes = blank_tally(infinity)
     while start >= 0:
         keep_rolled()
         first, count = _burst(x, start, size, infinity)
@@ -243,133 +231,6 @@ def tally_changes(
     _publish_two((values, changes), infinity, tallies, place + block, ends[-1])
 
 
-class Sections(NamedTuple):
-    """Runs of `span` packs. Each has a group of blocks, and a thread's packs are `step` apart.
-
-    That is a whole number of pixels, so the thread keeps to the same channels.
-    """
-
-    packs: int
-    span: int
-    blocks: int
-    group: Divisor
-    step: Divisor
-    width: Divisor  # packs in a pixel
-
-
-@device_function
-def _own_packs(item: int, sections: Sections) -> tuple[int, int, int]:
-    """A thread's first pack, their number, and their column."""
-    section, member = divide(_block(item), sections.group)
-    offset, step = (member << BLOCK_SHIFT) + cuda.threadIdx.x, sections.step.value
-    first = section * sections.span + offset
-    room = min((section + 1) * sections.span, sections.packs) - first if offset < step else 0
-    count = divide(max(room, 0) + step - 1, sections.step)[0]
-    return first, narrow(count), divide(offset, sections.width)[1]
-
-
-@device_function
-def _noted_in_turn(own: Any, pack: Any, infinity: Any) -> Any:
-    """In the first of some tallies, which then goes to the back."""
-    return own[1:] + (_noted(own[0], pack, infinity),)  # noqa: RUF005
-
-
-def _stages(steps: int) -> int:
-    return 1 + (steps & ~GATE).bit_count()
-
-
-def _resident(steps: int) -> int:
-    return 3 if steps & NORMALISE or _stages(steps) > 2 else 4
-
-
-@functools.cache
-def _chain(steps: int) -> Launcher:
-    """Built for each set of steps, since every tally takes seven registers."""
-    stages, depth = _stages(steps), 2 if steps & (ADD | GATE) else 4  # four loads in flight
-    publish = _publisher(stages)
-
-    @device_function
-    def load(x: Packs, other: Packs, first: int, step: int, count: int) -> Any:
-        values = others = read_run(advance(x, first), depth, step, 0, count, 0)
-        if steps & (ADD | GATE):
-            others = read_run(advance(other, first), depth, step, 0, count, 0)
-        return split(values, depth), split(others, depth)
-
-    @unrolled(depth)
-    def apply_steps(k: int, own: Any, given: Any) -> Any:
-        (values, others), count, (mean, scale, shift), leak, infinity, y, step = given
-        if k >= count:
-            return own
-        value, other = pick(values, k), pick(others, k)
-        own = _noted_in_turn(own, value, infinity)
-        if steps & NORMALISE:
-            value = fma(value - mean, scale, shift)
-            own = _noted_in_turn(own, value, infinity)
-        if steps & ADD:
-            value = value + other
-            own = _noted_in_turn(own, value, infinity)
-        if steps & RECTIFY:
-            signs = other if steps & GATE else value
-            value = where(signs > 0, value, like(value, 0) if leak == 0 else value * leak)
-            own = _noted_in_turn(own, value, infinity)
-        y[k * step] = value
-        return own
-
-    @per_item(resident=_resident(steps), variant=(steps,))
-    def tally_chain(
-        item: int,
-        sections: Sections,
-        infinity: Any,
-        tallies: Pointer,
-        place: int,
-        x: Packs,
-        gain: Packs,
-        offset: Packs,
-        moments: Packs,
-        other: Packs,
-        leak: Any,
-        y: Packs,
-    ) -> None:
-        first, count, column = _own_packs(item, sections)
-        step = narrow(sections.step.value)
-        loaded = load(x, other, first, step, count)
-        mean = scale = shift = like(x, 0)
-        if steps & NORMALISE:
-            mean, sigma = read_moments(moments, column)
-            scale, shift = gain[column] / sigma, offset[column]
-        blank = _blank(infinity)
-        own = (blank, blank, blank, blank)[:stages]
-        while True:
-            keep_rolled()
-            given = loaded, count, (mean, scale, shift), leak, infinity, advance(y, first), step
-            own = apply_steps(own, given)
-            first, count = first + depth * step, narrow(count - depth)
-            if count <= 0:
-                break
-            loaded = load(x, other, first, step, count)
-        publish(own, infinity, tallies, place + _block(item), sections.blocks)
-
-    return tally_chain
-
-
-@functools.lru_cache(maxsize=1024)
-def plan_chain(
-    limits: Limits, packs: int, width: int, steps: int
-) -> tuple[Launcher, int, Prepared]:
-    """The kernel, its blocks, and its first argument.
-
-    It is `elementwise.epilogue_steps`, with the tallies of `x` and of what each step gives. `other`
-    is the residual; or under GATE, which makes this a ReLU's backward pass, its input.
-    """
-    wave = limits.multiprocessors * _resident(steps)
-    group = max(min(-(-packs // (_LEAST_PACKS * BLOCK)), wave), -(-width // BLOCK))
-    step = group * BLOCK // width * width
-    waves = max(min(packs // (_WAVE_PACKS * step), _MOST_WAVES), 1)
-    span = -(-packs // (waves * step)) * step
-    sections = Sections(packs, span, waves * group, *map(divisor, (group, step, width)))
-    return _chain(steps), waves * group, Prepared(sections)
-
-
 @kernel(threads=1)
 def note_time(tallies: Pointer, place: int) -> None:
     for field in range(FIELDS):
@@ -379,7 +240,7 @@ def note_time(tallies: Pointer, place: int) -> None:
 @per_item()
 def fold_tallies(item: int, bounds: Pointer, tallies: Pointer, table: Pointer) -> None:
     """Block k combines the tallies from `bounds[k]` to `bounds[k + 1]` into row k."""
-    row = _block(item)
+    row = block_of(item)
     low, high, total, squares, bad = math.inf, -math.inf, 0.0, 0.0, 0.0
     i = bounds[row] + cuda.threadIdx.x
     while i < bounds[row + 1]:
@@ -388,7 +249,7 @@ def fold_tallies(item: int, bounds: Pointer, tallies: Pointer, table: Pointer) -
         squares += tallies[i * FIELDS + 3]
         bad += tallies[i * FIELDS + 4]
         i += cuda.blockDim.x
-    _publish_one(((low, high, total, squares, bad),), math.inf, table, row, 0)
+    publish_one(((low, high, total, squares, bad),), math.inf, table, row, 0)
     cuda.syncthreads()
     if cuda.threadIdx.x == 0:
         table[row * FIELDS + _TIME] = tallies[(bounds[row + 1] - 1) * FIELDS + _TIME]

@@ -12,11 +12,11 @@ from vlnn.cuda.array import gpuArray
 from vlnn.cuda.repeats import Repeats
 from vlnn.dagnn import options
 from vlnn.dagnn.arrays import Freed, on_gpu
-from vlnn.dagnn.blocks import ReLU
+from vlnn.dagnn.blocks import BatchNorm, ReLU
 from vlnn.dagnn.blocks.convolution import Convolving
 from vlnn.dagnn.evaluator import Evaluation
 from vlnn.dagnn.hooks import Step, Update
-from vlnn.dagnn.layer import Derivatives
+from vlnn.dagnn.layer import Derivatives, as_op
 from vlnn.dagnn.plan import Node
 from vlnn.debug.readings import ROW, Label, as_floats, fill_statistics
 from vlnn.ops.data import Data, get_backend
@@ -146,8 +146,10 @@ class Recording:
         node = step._node
         if self._may_fuse(node, ReLU) and not options.effective(node.block["opts"]):
             step._instead = self._relu_backward
-        if step._instead is None:
+        else:
             self._catch_up()
+        if self._may_fuse(node, BatchNorm) and self.evaluation.mode != "test":
+            step._instead = None if node.block["moments"] is None else self._bnorm_backward
         if self.evaluation.forward_values is not None:
             self._note_arguments(node, step.inputs, step.params)
         for name, der in zip(node.layer.outputs, step.derOutputs, strict=True):
@@ -167,6 +169,18 @@ class Recording:
         self._was_read(step.derOutputs[0], slot)
         self._remember(dx, slot + _DEVICES)
         return [dx], []
+
+    def _bnorm_backward(self, step: Step) -> Derivatives:
+        """Likewise a batch normalisation's, with the moments that its forward pass left."""
+        block: Any = step.block
+        data = Data(step.inputs[0])
+        channels = data.shape[2]
+        moments, block.moments = data.moments(block.moments, channels), None
+        gain = data.per_channel(step.params[0], "the gain", channels)
+        operands = data.tensor(), data.derivative(step.derOutputs[0], data.shape), gain, moments
+        row, result, *sums = as_op("vl_nnbnorm", self._meter(data.on_gpu).bnorm_backward, *operands)
+        self._remember(dx := data.like_data(result), row * _DEVICES + data.on_gpu)
+        return [dx], [*sums, block._weighted(moments, data.array)][: len(step.params)]
 
     def after_backward(self, step: Step) -> None:
         node, layer = step._node, step.layer

@@ -75,10 +75,12 @@ class BatchNorm(ElementWise):
             frozen=stored is not None,
             nargout=4,
         )
-        batch = four(inputs[0].shape)[3] if settings().losses == "sum" else 1
-        if batch > 1 or stored is not None:  # the parameter itself must not be handed out
-            moments = moments * batch
-        return [dx], [dgain, dbias, moments][: len(params)]
+        return [dx], [dgain, dbias, self._weighted(moments, inputs[0])][: len(params)]
+
+    def _weighted(self, moments: Any, x: Any) -> Any:
+        """The moments as a derivative. In test mode, the parameter itself is not handed out."""
+        batch = four(x.shape)[3] if settings().losses == "sum" else 1
+        return moments * batch if batch > 1 or self._testing() else moments
 
     def initParams(self) -> Arrays:
         gain = next(iter(self._param_sizes()), None)
