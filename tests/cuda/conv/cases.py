@@ -29,6 +29,7 @@ CASES = {
     "stride over the filter": geometry((15, 14, 32, 4), (1, 1, 32, 48), stride=2),
     "phases of unequal length": geometry((31, 35, 4, 2), (11, 11, 4, 32), stride=4),
     "stride and dilation": geometry((21, 23, 8, 3), (3, 3, 8, 16), (2, 3), 4, dilate=(2, 2)),
+    "too wide for short points": geometry((2, 8200, 4, 1), (2, 3, 4, 8), pad=1),
     "a long sum": geometry((12, 12, 512, 1), (7, 7, 512, 36)),
 }
 

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import typing
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from tests.cuda.conv.cases import CASES, geometry
 from vlnn.cuda.conv import plan
 from vlnn.cuda.conv.contraction import contractions
+from vlnn.cuda.conv.layout import Scaling
 
 pytestmark = pytest.mark.slow
 
@@ -20,19 +22,21 @@ ARCHITECTURES = {
 }
 # Between them: each way to gather, each way to store, and both precisions.
 SHAPES = {
-    "quads": (geometry((20, 20, 64, 2), (3, 3, 64, 64)), "forward", "float32"),
+    "runs": (geometry((20, 20, 64, 2), (3, 3, 64, 64)), "forward", "float32"),
+    "quads": (geometry((20, 20, 48, 2), (3, 3, 48, 63)), "forward", "float32"),
     "pairs": (geometry((20, 20, 64, 2), (3, 3, 64, 64)), "filters", "float32"),
     "scalars": (geometry((20, 20, 3, 2), (3, 3, 3, 64)), "forward", "tf32"),
 }
 
 
-def launches_of(dry, g, direction, target, accept):
+def launches_of(dry, g, direction, target, accept, scaling="each step"):
     from vlnn.base.geometry import NO_EPILOGUE
     from vlnn.cuda import backend
     from vlnn.cuda.conv import execute, program
 
     (problem,) = contractions(g, direction)
     chosen = next(filter(accept, plan.candidates(problem, direction, target)))
+    chosen = chosen._replace(scaling=scaling)
     with dry.dry_gpu() as driver:
         array = backend.empty((4,), f"f{target.itemsize}")
         execute.run(program.build(problem, chosen, target), array, array, array, NO_EPILOGUE)
@@ -49,26 +53,34 @@ def reports_for(dry, launch, architectures):
 
 
 TILES = [(method, tile) for method, tiles in plan.TENSOR_TILES.items() for tile in tiles]
-VARIANTS = [(*one, gather) for one, gather in zip(TILES, itertools.cycle(SHAPES))]
+VARIANTS = [
+    (*one, gather, scaling)
+    for one, gather, scaling in zip(
+        TILES, itertools.cycle(SHAPES), itertools.cycle(typing.get_args(Scaling))
+    )
+]
 
 
-@pytest.mark.parametrize(("method", "tile", "gather"), VARIANTS)
-def test_a_tensor_core_kernel_keeps_its_tile_in_registers(dry, method, tile, gather):
+@pytest.mark.parametrize(("method", "tile", "gather", "scaling"), VARIANTS)
+def test_a_tensor_core_kernel_keeps_its_tile_in_registers(dry, method, tile, gather, scaling):
     g, direction, precision = SHAPES[gather]
     target = plan.Target(dry.H100, 4, precision, 1 << 28, method)
-    launches = launches_of(dry, g, direction, target, lambda one: one.tile[:2] == tile)
-    assert gather in launches[1].kernel.variant
-    report = reports_for(dry, launches[1], ARCHITECTURES[method])[0]
+    launches = launches_of(dry, g, direction, target, lambda one: one.tile[:2] == tile, scaling)
+    (product,) = (launch for launch in launches if launch.kernel.name == f"conv_{method}")
+    assert product.kernel.variant[3] == gather
+    report = reports_for(dry, product, ARCHITECTURES[method])[0]
     (stack_bytes,) = re.findall(r"(\d+) bytes stack frame", report)
     assert int(stack_bytes) < tile[1]  # the smallest of its arrays, the totals, takes twice that
     assert "serialized" not in report
 
 
 @pytest.mark.parametrize("precision", ["float32", "tf32"])
-def test_the_packing_kernel(dry, precision):
+def test_the_kernels_before_and_after_a_tensor_core_one(dry, precision):
     target = plan.Target(dry.H100, 4, precision, 1 << 28, "mma")
-    packing = launches_of(dry, *SHAPES["quads"][:2], target, bool)[0]
-    assert reports_for(dry, packing, [*ARCHITECTURES["mma"], (9, 0)])
+    packing, _, summing = launches_of(dry, *SHAPES["runs"][:2], target, lambda one: one.splits > 1)
+    assert (packing.kernel.name, summing.kernel.name) == ("conv_pack", "conv_sum")
+    for launch in packing, summing:
+        assert reports_for(dry, launch, [*ARCHITECTURES["mma"], (9, 0)])
 
 
 @pytest.mark.parametrize("itemsize", [4, 8])

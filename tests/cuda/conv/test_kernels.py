@@ -16,7 +16,7 @@ if not gpu_kind():
 
 from vlnn.cuda import backend
 from vlnn.cuda.conv import execute, plan, program
-from vlnn.cuda.conv.contraction import contractions
+from vlnn.cuda.conv.contraction import blocked_contractions, contractions
 
 LIMITS = {np.float32: 1e-6, np.float64: 1e-14}
 TENSOR_METHODS = ["wgmma", "mma"]
@@ -88,17 +88,33 @@ def test_every_plan_that_the_planner_weighs(method, name, workspace, direction):
         assert relative_error(vlnn.gather(out), want[direction]) < 1e-6, chosen
 
 
+def run_plan(problem, chosen, target, left, right, shape):
+    out = backend.from_host(np.full(shape, 1e30, np.float32))
+    operands = map(backend.from_host, (left, right))
+    execute.run(program.build(problem, chosen, target), *operands, out, NO_EPILOGUE)
+    return vlnn.gather(out)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("method", TENSOR_METHODS)
-def test_each_image_and_filter_keeps_its_own_accuracy(use, method):
-    use(method)
-    g = cases.geometry((20, 20, 64, 3), (3, 3, 64, 96), pad=1)
+@pytest.mark.parametrize(
+    ("method", "scaling"), [("wgmma", "each step"), ("wgmma", "once"), ("mma", "each step")]
+)
+def test_each_image_and_filter_keeps_its_own_accuracy(method, scaling):
+    g = cases.geometry((20, 20, 256, 3), (3, 3, 256, 96), pad=1)
     x, f, dy = cases.operands(g, np.float32)
     x *= np.float32([1e-18, 1, 1e18])[:, None, None, None]
     f *= np.logspace(-12, 12, 96, dtype=np.float32)[:, None, None, None]
-    got, want = compute(g, "forward", x, f, dy), cases.expected(g, x, f, dy)["forward"]
-    errors = np.linalg.norm(got - want, axis=(1, 2)) / np.linalg.norm(want, axis=(1, 2))
-    assert errors.max() < 1e-6
+    f[np.arange(96), :, np.arange(96) % 3, 2 * np.arange(96) + 64] *= 300  # in a few steps only
+    want = cases.expected(g, x, f, dy)["forward"]
+    target = plan.Target(vlnn.gpuDevice(), 4, "float32", 1 << 28, method)
+    (problem,) = contractions(g, "forward")
+    plans = plan.candidates(problem, "forward", target)
+    plans = [one for one in plans if one.tile[:2] == (128, 64) and not one.swapped]
+    assert {one.splits > 1 for one in plans} == {False, True}
+    for chosen in plans:
+        got = run_plan(problem, chosen._replace(scaling=scaling), target, x, f, want.shape)
+        errors = np.linalg.norm(got - want, axis=(1, 2)) / np.linalg.norm(want, axis=(1, 2))
+        assert errors.max() < 1e-6, chosen
 
 
 @pytest.mark.gpu
@@ -122,6 +138,36 @@ def test_infinities_and_nans_land_where_a_plain_sum_puts_them(use, method):
     for direction, want in cases.expected(g, x, f, dy).items():
         got = compute(g, direction, x, f, dy)
         np.testing.assert_allclose(got, want, atol=1e-4, err_msg=direction)
+
+
+FEW_COLUMNS = [
+    ("forward", cases.geometry((23, 19, 64, 2), (3, 3, 64, 1), pad=1)),
+    ("forward", cases.geometry((23, 19, 144, 2), (3, 5, 72, 6), stride=(2, 1), pad=1)),
+    ("data", cases.geometry((23, 19, 3, 2), (3, 3, 3, 64), pad=1)),
+    ("data", cases.geometry((35, 31, 3, 2), (11, 11, 3, 96), stride=4)),
+    ("filters", cases.geometry((24, 20, 64, 2), (3, 3, 64, 3), pad=1)),
+    ("filters", cases.geometry((24, 20, 3, 2), (7, 7, 3, 16), stride=2, pad=3)),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("direction", "g"), FEW_COLUMNS)
+@pytest.mark.parametrize("method", TENSOR_METHODS)
+def test_pixels_that_share_a_patch_do_not_share_their_infinities(method, direction, g):
+    x, f, dy = cases.operands(g, np.float32)
+    x[0, 4, 4, 2], x[1, -1, -1, 0], x[1, 17, 8, 1] = np.inf, -np.inf, np.nan
+    if direction == "data":
+        dy[0, 3, 3, 0], dy[1, -1, -1, 5] = -np.inf, np.nan
+    want = cases.expected(g, x, f, dy)[direction]
+    sources = {"forward": (x, f), "data": (dy, f), "filters": (x, dy)}[direction]
+    target = plan.Target(vlnn.gpuDevice(), 4, "float32", 1 << 28, method)
+    problems = blocked_contractions(g, direction, (32, 64))
+    assert problems
+    for problem in problems:
+        plans = plan.candidates(problem, direction, target)
+        for chosen in (min(plans), max(plans, key=lambda one: one.splits)):
+            got = run_plan(problem, chosen, target, *sources, want.shape)
+            np.testing.assert_allclose(got, want, atol=1e-4, err_msg=str(chosen))
 
 
 def random_epilogue(shape, dtype, leak):

@@ -25,7 +25,7 @@ CARDS = [cards.H100, cards.A100, cards.RTX_4090, cards.T4]
 
 def plans_for(g, direction, limits=cards.H100, itemsize=4, workspace=256 << 20):
     target = plan.Target(limits, itemsize, "float32", workspace)
-    return [plan.choose(problem, direction, target) for problem in contractions(g, direction)]
+    return [chosen for _, chosen in plan.choose(g, direction, target)]
 
 
 @pytest.mark.parametrize("workspace", [0, 5000, 3 << 20, 256 << 20])
@@ -60,6 +60,27 @@ def test_a_small_workspace_does_not_turn_into_countless_launches():
 def test_a_fully_connected_data_gradient_does_no_idle_work():
     (problem,) = contractions(geometry((7, 7, 512, 64), (7, 7, 512, 4096)), "data")
     assert problem.sizes == (64, 7 * 7 * 512, 4096)
+
+
+FEW_COLUMNS = [
+    ("forward", geometry((300, 400, 64, 4), (3, 3, 64, 2), pad=1)),
+    ("data", geometry((200, 200, 3, 32), (5, 5, 3, 64), stride=2, pad=2)),
+    ("filters", geometry((300, 400, 64, 4), (5, 5, 64, 4), pad=2)),
+]
+
+
+@pytest.mark.parametrize(("direction", "g"), FEW_COLUMNS)
+def test_with_few_columns_pixels_share_their_patches(direction, g):
+    def reading(problem):
+        return problem.sizes[0] * problem.sizes[2]
+
+    ((chosen, _),) = plan.choose(g, direction, plan.Target(cards.H100, 4, "float32", 256 << 20))
+    assert 2 * reading(chosen) < sum(map(reading, contractions(g, direction)))
+
+
+def test_only_filters_have_one_scale_for_all_steps():
+    g = geometry((56, 56, 256, 32), (3, 3, 256, 256), pad=1)
+    assert [plans_for(g, d)[0].scaling for d in DIRECTIONS] == ["once", "once", "each step"]
 
 
 def convolve(g, direction):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from vlnn.cuda.conv.contraction import View
+from vlnn.cuda.conv.layout import SHORT_SIDE
 from vlnn.cuda.intrinsics import device_function, ptx, registers
 
 address_of = ptx("cvta.to.global.u64 $0, $1;", "l", "l", pure=True)
@@ -19,18 +20,24 @@ write_point = ptx(
 keep_point = ptx(
     "{.reg .b64 yx; mov.b64 yx, {$2, $3}; st.shared.v2.b64 [$0], {$1, yx};}", "", "rlrr"
 )
+write_short_point = ptx("st.global.v2.b32 [$0], {$1, $2};", "", "lrr")
+read_words = ptx("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "rrrr", "r")
 read_floats = ptx("ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];", "ffff", "r")
-write_floats = ptx("st.global.v4.f32 [$0], {$1, $2, $3, $4};", "", "lffff")
 write_float = ptx("st.global.f32 [$0], $1;", "", "lf")
 write_words = ptx("st.global.v4.b32 [$0], {$1, $2, $3, $4};", "", "lrrrr")
 
 
-def _if_inside(first: int, instruction: str) -> str:
+def _if_inside(first: int, *instructions: str) -> str:
     y, x, height, width = (f"${first + i}" for i in range(4))
+    guarded = "".join(f"@p {instruction};" for instruction in instructions)
     return f"""{{.reg .pred p;
     setp.lt.u32 p, {y}, {height};
     setp.lt.and.u32 p, {x}, {width}, p;
-    @p {instruction};}}"""
+    {guarded}}}"""
+
+
+def _zeros(count: int) -> str:
+    return "".join(f"mov.f32 ${i}, 0f00000000;" for i in range(count))
 
 
 def _vector(count: int) -> str:
@@ -39,9 +46,8 @@ def _vector(count: int) -> str:
 
 def _loader(count: int) -> Any:
     """load(address, y, x, height, width): a tuple of floats, which are zero outside the image."""
-    zeros = "".join(f"mov.f32 ${i}, 0f00000000;" for i in range(count))
     load = f"ld.global.nc{_vector(count)} {registers(0, count)}, [${count}]"
-    return ptx(zeros + _if_inside(count + 1, load), "f" * count, "lrrrr")
+    return ptx(_zeros(count) + _if_inside(count + 1, load), "f" * count, "lrrrr")
 
 
 def _storer(count: int) -> Any:
@@ -51,7 +57,37 @@ def _storer(count: int) -> Any:
 
 
 load_one, load_two, load_four = _loader(1), _loader(2), _loader(4)
-store_one, store_four = _storer(1), _storer(4)
+store_one, store_two, store_four = _storer(1), _storer(2), _storer(4)
+
+prefetch = ptx(_if_inside(1, "prefetch.global.L2 [$0]"), "", "lrrrr")
+
+shorten = ptx(
+    f"{{.reg .b32 y; max.s32 y, $1, {-2 * SHORT_SIDE}; mad.lo.s32 $0, y, 65536, $2;}}",
+    "r",
+    "rr",
+    pure=True,
+)
+"""A y and an x in the halves of one word, so that one addition moves both."""
+
+load_two_short = ptx(
+    """{.reg .pred p; .reg .b32 past, left; .reg .b64 at;
+    mov.f32 $0, 0f00000000;
+    mov.f32 $1, 0f00000000;
+    add.s32 past, $3, $6;
+    sub.s32 left, $4, $6;
+    or.b32 past, past, left;
+    and.b32 past, past, 0x80008000;
+    setp.eq.u32 p, past, 0;
+    mad.wide.s32 at, $5, 4, $2;
+    @p ld.global.nc.v2.f32 {$0, $1}, [at];}""",
+    "ff",
+    "lrrrr",
+)
+"""load(address, its way from the first pixel and to the last, a short point): zeros outside."""
+
+_RUN = [f"ld.global.nc.v4.f32 {registers(4 * j, 4)}, [$16+{64 * j}]" for j in range(4)]
+load_run = ptx(_zeros(16) + _if_inside(17, *_RUN), "f" * 16, "lrrrr")
+"""Like `load_four`, four times, 16 elements apart."""
 
 
 @device_function

@@ -59,12 +59,6 @@ def coefficients(steps: Steps, channel: int, real: Any) -> tuple[Any, Any, Any, 
 
 
 @device_function
-def affine(value: Any, terms: tuple[Any, Any, Any, Any]) -> Any:
-    bias, mean, scale, offset = terms
-    return cuda.fma(value + bias - mean, scale, offset)
-
-
-@device_function
 def rectify(value: Any, leak: Any) -> Any:
     return value if value > 0 else (abs(leak) if leak == 0 else value * leak)
 
@@ -73,7 +67,8 @@ def rectify(value: Any, leak: Any) -> Any:
 def finished(value: Any, steps: Steps, offset: int, real: Any) -> Any:
     """The whole epilogue, for the element at `offset` in the result."""
     if steps.flags & (BIASED | NORMALISED):
-        value = affine(value, coefficients(steps, offset % steps.channels, real))
+        bias, mean, scale, shift = coefficients(steps, offset % steps.channels, real)
+        value = cuda.fma(value + bias - mean, scale, shift)
     if steps.flags & ADDED:
         value += steps.residual[offset]
     return rectify(value, steps.leak) if steps.flags & RECTIFIED else value

@@ -8,7 +8,7 @@ from vlnn.base.geometry import NO_EPILOGUE, ConvGeometry, Epilogue, Shape4
 from vlnn.base.settings import settings
 from vlnn.cuda.array import empty, zeros
 from vlnn.cuda.conv import depthwise
-from vlnn.cuda.conv.contraction import Direction, contractions, leaves_gaps
+from vlnn.cuda.conv.contraction import Direction, leaves_gaps
 from vlnn.cuda.conv.epilogue import steps_for
 from vlnn.cuda.conv.plan import Target, choose, depthwise_bytes, forced_method
 from vlnn.cuda.conv.program import Program, build
@@ -29,8 +29,7 @@ def _schedule(g: ConvGeometry, direction: Direction, *target_fields: object) -> 
     shape = {"forward": g.output_shape, "data": g.input_shape, "filters": g.filter_shape}[direction]
     if depthwise_bytes(g, direction, target):
         return _Schedule(shape, False, None)
-    problems = contractions(g, direction)
-    programs = [build(one, choose(one, direction, target), target) for one in problems]
+    programs = [build(problem, plan, target) for problem, plan in choose(g, direction, target)]
     return _Schedule(shape, leaves_gaps(g, direction), programs)
 
 

@@ -1,4 +1,4 @@
-"""A thread's part of a tensor-core tile, from the loading of its operand to its store.
+"""A thread's part of a tensor-core tile, from the loading of its operand to its totals.
 
 A thread has two neighbouring rows. Of each 16 indices along the depth or the columns it has four
 neighbours, and the three other threads of its quad have the rest.
@@ -11,10 +11,9 @@ import numpy as np
 from vlnn.cuda.conv import access
 from vlnn.cuda.conv.addressing import locate_short
 from vlnn.cuda.conv.contraction import View
-from vlnn.cuda.conv.epilogue import ADDED, BIASED, NORMALISED, RECTIFIED, affine, rectify
 from vlnn.cuda.conv.halves import larger_across_lanes, larger_magnitude, pair_splitter, scaling_for
-from vlnn.cuda.conv.layout import COLUMN_BYTES, POINT_BYTES, PackedTile
-from vlnn.cuda.intrinsics import cuda, device_function
+from vlnn.cuda.conv.layout import POINT_BYTES, PackedTile, Scaling
+from vlnn.cuda.intrinsics import cuda, device_function, ptx
 
 
 @device_function
@@ -29,9 +28,24 @@ def rows_of(view: View, base: int, first_row: int) -> Any:
 
 
 @device_function
+def _my_slot(points: int) -> int:
+    return points + POINT_BYTES * (cuda.threadIdx.x & 3)
+
+
+@device_function
+def _gather_runs(raw: Any, view: View, rows: Any, points: int) -> None:
+    offset, y, x = access.read_point(points)
+    point = offset + 16 * (cuda.threadIdx.x & 3), y, x
+    for r in range(2):
+        values = access.load_run(access.place(view, rows[r], point))
+        for k in range(16):
+            raw[r, k] = values[k]
+
+
+@device_function
 def _gather_quads(raw: Any, view: View, rows: Any, points: int) -> None:
     for j in range(4):
-        point = access.read_point(points + 16 * j * POINT_BYTES)
+        point = access.read_point(_my_slot(points) + 16 * j * POINT_BYTES)
         for r in range(2):
             values = access.load_four(access.place(view, rows[r], point))
             for e in range(4):
@@ -40,20 +54,30 @@ def _gather_quads(raw: Any, view: View, rows: Any, points: int) -> None:
 
 @device_function
 def _gather_pairs(raw: Any, view: View, rows: Any, points: int) -> None:
-    for k in range(16):
-        point = access.read_point(points + 4 * k * POINT_BYTES)
-        raw[0, k], raw[1, k] = access.load_two(access.place(view, rows[0], point))
+    """Its points are short ones, two to a slot: reading them costs as much as reading the data."""
+    address, y, x = rows[0]
+    here = access.shorten(y, x)
+    row = address, here, access.shorten(view.height - 1, view.width - 1) - here
+    for j in range(8):
+        words = access.read_words(_my_slot(points) + 4 * j * POINT_BYTES)
+        raw[0, 2 * j], raw[1, 2 * j] = access.load_two_short(row, words[0], words[1])
+        raw[0, 2 * j + 1], raw[1, 2 * j + 1] = access.load_two_short(row, words[2], words[3])
 
 
 @device_function
 def _gather_scalars(raw: Any, view: View, rows: Any, points: int) -> None:
     for k in range(16):
-        point = access.read_point(points + 4 * k * POINT_BYTES)
+        point = access.read_point(_my_slot(points) + 4 * k * POINT_BYTES)
         raw[0, k] = access.load_one(access.place(view, rows[0], point))
         raw[1, k] = access.load_one(access.place(view, rows[1], point))
 
 
-GATHERS = {"quads": _gather_quads, "pairs": _gather_pairs, "scalars": _gather_scalars}
+GATHERS = {
+    "runs": _gather_runs,
+    "quads": _gather_quads,
+    "pairs": _gather_pairs,
+    "scalars": _gather_scalars,
+}
 
 
 def splitter(tile: PackedTile) -> Any:
@@ -75,83 +99,72 @@ def splitter(tile: PackedTile) -> Any:
     return split
 
 
-def accumulator(tile: PackedTile) -> Any:
-    """Tensor cores truncate as they sum, so each step joins the total in ordinary float32."""
-    quads, scales_at = tile.columns // 16, tile.scales_at
+_add_unless_skipped = ptx(
+    """{.reg .pred p; .reg .f32 scale;
+    setp.neu.f32 p, $4, 0f00000000;
+    mul.f32 scale, $3, $4;
+    mov.f32 $0, $1;
+    @p fma.rn.f32 $0, $2, scale, $0;}""",
+    "f",
+    "ffff",
+    pure=True,
+)
+_add = ptx(
+    "{.reg .f32 scale; mul.f32 scale, $3, $4; fma.rn.f32 $0, $2, scale, $1;}",
+    "f",
+    "ffff",
+    pure=True,
+)
+"""total + product * (its row's scale * its column's)."""
 
-    @device_function
-    def accumulate(total: Any, products: Any, row_scales: Any, stage: int) -> None:
-        for u in range(quads):
-            scales = access.read_floats(stage + scales_at + 64 * u + 16 * (cuda.threadIdx.x & 3))
-            for e in range(4):
-                for r in range(2):
-                    product = products[8 * u + 4 * (e >> 1) + 2 * r + (e & 1)]
-                    total[r, 4 * u + e] += product * (row_scales[r] * scales[e])
-
-    return accumulate
-
-
-def _vector_access(count: int) -> tuple[Any, Any]:
-    @device_function
-    def add(total: Any, view: View, rows: Any, shift: int, table: int) -> None:
-        for u in range(count // 4):
-            offset, y, x = access.read_point(table + 16 * u * COLUMN_BYTES)
-            for r in range(2):
-                values = access.load_four(access.place(view, rows[r], (offset + shift, y, x)))
-                for e in range(4):
-                    total[r, 4 * u + e] += values[e]
-
-    @device_function
-    def write(total: Any, view: View, rows: Any, table: int) -> None:
-        for u in range(count // 4):
-            point, c = access.read_point(table + 16 * u * COLUMN_BYTES), 4 * u
-            for r in range(2):
-                values = total[r, c], total[r, c + 1], total[r, c + 2], total[r, c + 3]
-                access.store_four(access.place(view, rows[r], point), values)
-
-    return add, write
+_times = ptx("mul.rn.f32 $0, $1, $2;", "f", "ff", pure=True)  # never fused with an added bias
+_LENT = np.float32(2**13)  # by the rows' scales, so that a total has the size of the left operand
 
 
 @device_function
-def _entry(table: int, c: int) -> int:
-    return table + (16 * (c >> 2) + (c & 3)) * COLUMN_BYTES
+def _product_of(column: int) -> int:
+    """In the first row; the second's is two further on."""
+    return 4 * (column >> 1) + (column & 1)
 
 
-def _scalar_access(count: int) -> tuple[Any, Any]:
-    @device_function
-    def add(total: Any, view: View, rows: Any, shift: int, table: int) -> None:
-        for c in range(count):
-            offset, y, x = access.read_point(_entry(table, c))
-            for r in range(2):
-                total[r, c] += access.load_one(access.place(view, rows[r], (offset + shift, y, x)))
+def accumulator(tile: PackedTile, scaling: Scaling) -> tuple[Any, Any]:
+    """Tensor cores truncate as they sum, so each step joins the total in ordinary float32.
 
-    @device_function
-    def write(total: Any, view: View, rows: Any, table: int) -> None:
-        for c in range(count):
-            point = access.read_point(_entry(table, c))
-            for r in range(2):
-                access.store_one(access.place(view, rows[r], point), total[r, c])
-
-    return add, write
-
-
-def storer(tile: PackedTile, vectors: bool) -> Any:
-    count, table_at = tile.columns // 4, tile.size
-    add, write = _vector_access(count) if vectors else _scalar_access(count)
+    Gives accumulate(total, products, row scales, stage), and conclude(total, the last stage).
+    """
+    quads, scales_at = tile.columns // 16, tile.scales_at
+    add = _add_unless_skipped if scaling == "each step, or skip" else _add
 
     @device_function
-    def store(total: Any, view: View, rows: Any, steps: Any, to_residual: int, stage: int) -> None:
-        table = stage + table_at + 4 * (cuda.threadIdx.x & 3) * COLUMN_BYTES
-        if steps.flags & (BIASED | NORMALISED):
-            for c in range(count):
-                terms = access.read_floats(_entry(table, c) + POINT_BYTES)
-                total[0, c], total[1, c] = affine(total[0, c], terms), affine(total[1, c], terms)
-        if steps.flags & ADDED:
-            add(total, view, rows, to_residual, table)
-        if steps.flags & RECTIFIED:
-            for c in range(count):
-                total[0, c] = rectify(total[0, c], steps.leak)
-                total[1, c] = rectify(total[1, c], steps.leak)
-        write(total, view, rows, table)
+    def read_scales(stage: int, u: int) -> Any:
+        return access.read_floats(stage + scales_at + 64 * u + 16 * (cuda.threadIdx.x & 3))
 
-    return store
+    @device_function
+    def add_scaled(total: Any, products: Any, row_scales: Any, stage: int) -> None:
+        for u in range(quads):
+            scales = read_scales(stage, u)
+            for e in range(4):
+                c, at = 4 * u + e, _product_of(4 * u + e)
+                total[0, c] = add(total[0, c], products[at], row_scales[0], scales[e])
+                total[1, c] = add(total[1, c], products[at + 2], row_scales[1], scales[e])
+
+    @device_function
+    def nothing(total: Any, stage: int) -> None:
+        pass
+
+    @device_function
+    def add_unscaled(total: Any, products: Any, row_scales: Any, stage: int) -> None:
+        for c in range(4 * quads):
+            at, scale = _product_of(c), np.float32(1) / _LENT
+            total[0, c] = add(total[0, c], products[at], row_scales[0], scale)
+            total[1, c] = add(total[1, c], products[at + 2], row_scales[1], scale)
+
+    @device_function
+    def scale_total(total: Any, stage: int) -> None:
+        for u in range(quads):
+            scales = read_scales(stage, u)
+            for e in range(4):
+                c, scale = 4 * u + e, scales[e] * _LENT
+                total[0, c], total[1, c] = _times(total[0, c], scale), _times(total[1, c], scale)
+
+    return (add_unscaled, scale_total) if scaling == "once" else (add_scaled, nothing)

@@ -6,7 +6,11 @@ product. The high part alone has the 11 bits of TF32.
 
 from typing import Any
 
+import numpy as np
+
 from vlnn.cuda.intrinsics import ptx
+
+SCALED_MAGNITUDE = np.float32(2**14)
 
 larger_magnitude = ptx(
     "{.reg .f32 t; abs.f32 t, $2; max.f32 $0, $1, t;}", "f", "ff", pure=True

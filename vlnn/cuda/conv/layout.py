@@ -1,12 +1,53 @@
 """How work is shared among blocks, and how the packed operand lies in memory."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from vlnn.cuda.conv.contraction import Contraction, View
 from vlnn.cuda.divisors import Divisor
 
 TENSOR_DEPTH = 64  # of one step
 POINT_BYTES = 16  # a byte offset, y and x
-COLUMN_BYTES = 32  # a point, then the column's bias, mean, scale and offset
+COLUMN_BYTES = 32  # a point, a bias, a mean, a scale and an offset
+SHORT_SIDE = 1 << 13  # a short point holds a 32-bit offset, and a y and an x below this
+
+Access = Literal["runs", "quads", "pairs", "scalars"]
+"""What lies together in memory: a row's whole step, four of it, two rows' elements, or nothing."""
+
+Scaling = Literal["each step", "each step, or skip", "once"]
+"""When the scales of the packed columns are applied. Once needs them equal in all steps."""
+
+
+def store_for(view: View) -> Access:
+    if view.holds_vectors(4):
+        return "quads"
+    return "pairs" if view.transposed().holds_vectors(2) else "scalars"
+
+
+def gather_for(view: View) -> Access:
+    access = store_for(view)
+    if access == "quads" and run_of(view) % TENSOR_DEPTH == 0:
+        return "runs"
+    if access == "pairs":
+        rows, depth = view.first.reach, view.second.reach
+        side = max(view.height, view.width, rows.y, rows.x, depth.y, depth.x)
+        return "pairs" if side < SHORT_SIDE and depth.offset < 1 << 31 else "scalars"
+    return access
+
+
+def run_of(view: View) -> int:
+    """How many indices in turn along its second axis are channels of one pixel."""
+    return view.second.inner_size.value if view.second.inner == (1, 0, 0) else 1
+
+
+def taps_of(problem: Contraction) -> int:
+    """Into how many parts the depth falls, such that no step straddles two."""
+    run, depth = run_of(problem.left), problem.sizes[2]
+    return depth // run if problem.skips or run % TENSOR_DEPTH == 0 else 1
+
+
+def tensor_steps(problem: Contraction) -> int:
+    taps = taps_of(problem)
+    return taps * -(-problem.sizes[2] // (taps * TENSOR_DEPTH))
 
 
 class Share(NamedTuple):
@@ -29,7 +70,7 @@ class PackedTile(NamedTuple):
 
     First come the planes of halves (the high parts, then the low ones if there are two), a row of
     128 swizzled bytes for each column. Then the points of the step's depth in the left operand,
-    and the power of two by which each column was divided.
+    and the power of two by which each column was divided: 0 if it skips the step.
     """
 
     columns: int
@@ -53,7 +94,10 @@ class PackedTile(NamedTuple):
 
     @property
     def table_bytes(self) -> int:
-        """What the store needs to know of the columns; it follows a tile's last step."""
+        """What the store needs to know of the columns; it follows a tile's last step.
+
+        First come all their points, then all their biases, means, scales and offsets.
+        """
         return self.columns * COLUMN_BYTES
 
     @property

@@ -5,10 +5,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlnn.cuda.conv import access
-from vlnn.cuda.conv.addressing import divide_short, locate_short
+from vlnn.cuda.conv.addressing import divide_short, inside, locate_short
 from vlnn.cuda.conv.contraction import Contraction, View
 from vlnn.cuda.conv.epilogue import BIASED, NORMALISED, coefficients
-from vlnn.cuda.conv.halves import larger_across_lanes, larger_magnitude, pair_splitter, scaling_for
+from vlnn.cuda.conv.halves import (
+    SCALED_MAGNITUDE,
+    larger_across_lanes,
+    larger_magnitude,
+    pair_splitter,
+    scaling_for,
+)
 from vlnn.cuda.conv.layout import COLUMN_BYTES, POINT_BYTES, TENSOR_DEPTH, Share
 from vlnn.cuda.divisors import Divisor
 from vlnn.cuda.intrinsics import cuda, device_function
@@ -24,13 +30,15 @@ _VALUES = SLAB * _PITCH
 class Packing(NamedTuple):
     slabs: Divisor  # in one tile
     taps: Divisor  # more than 1 makes neighbouring steps read the same channels, which L1 still has
-    steps_per_tap: int
+    tap_length: int
+    short_points: int
     along_columns: int  # whether neighbouring columns, rather than depths, are neighbours in memory
     plane_bytes: int
     points_at: int
     scales_at: int
     tile_bytes: int
     tables_at: int
+    measured_steps: int = 0  # to get one scale for all these steps, which an earlier launch packed
 
 
 @device_function
@@ -40,12 +48,51 @@ def _fragment_order(index: int) -> int:
 
 
 @device_function
-def _write_column(problem: Contraction, steps: Any, group: int, column: int, entry: int) -> None:
+def _write_column(
+    problem: Contraction, steps: Any, group: int, column: int, table: int, slot: int, slots: int
+) -> None:
     offset, y, x = locate_short(problem.out.second, column)
-    access.write_point(entry, 4 * offset, y, x)
+    access.write_point(table + slot * POINT_BYTES, 4 * offset, y, x)
     if steps.flags & (BIASED | NORMALISED):
         channel = (offset + group * problem.out.group_offset) % steps.channels
-        access.write_floats(entry + POINT_BYTES, coefficients(steps, channel, np.float32))
+        terms = coefficients(steps, channel, np.float32)
+        for i in range(4):
+            access.write_float(table + slots * POINT_BYTES + 4 * (i * slots + slot), terms[i])
+
+
+@device_function
+def _write_depth(point: Any, k: int, points: int, short: int) -> None:
+    """The lanes of a quad read adjacent slots."""
+    offset, y, x = point
+    if short:
+        access.write_short_point(points + 8 * _fragment_order(k), offset, access.shorten(y, x))
+    else:
+        slot = (k & -16) | ((k & 3) << 2) | ((k >> 2) & 3)
+        access.write_point(points + slot * POINT_BYTES, 4 * offset, y, x)
+
+
+@device_function
+def _skips_step(problem: Contraction, points: int) -> bool:
+    """Whether this thread's column of a blocked product lies out of this tap's reach."""
+    _, tap_y, tap_x = access.read_point(points)
+    _, y, x = access.read_point(points + (TENSOR_DEPTH + (cuda.threadIdx.x >> 3)) * POINT_BYTES)
+    return not inside(problem.right, tap_y + y, tap_x + x)
+
+
+@device_function
+def _largest_in_strip(packed: Any, first_tile: int, first_column: int, packing: Packing) -> Any:
+    """The magnitude of this thread's column, from its scales in every eighth measured step.
+
+    Other blocks may already have replaced a scale, but only with the largest.
+    """
+    largest, step = np.float32(0), cuda.threadIdx.x & 7
+    at = (packing.scales_at >> 2) + first_column + (cuda.threadIdx.x >> 3)
+    while step < packing.measured_steps:
+        for i in range(4):
+            tile = first_tile + min(step + 8 * i, packing.measured_steps - 1)
+            largest = larger_magnitude(largest, packed[at + tile * (packing.tile_bytes >> 2)])
+        step += 32
+    return largest * SCALED_MAGNITUDE
 
 
 @device_function
@@ -72,12 +119,14 @@ def packing_kernel(planes: int) -> Kernel:
     split_pair = pair_splitter(planes)
 
     @device_function
-    def write_halves(values: Any, first: int, tile: int, packing: Packing) -> None:
+    def write_halves(
+        values: Any, first: int, tile: int, packing: Packing, skip: bool, floor: Any
+    ) -> None:
         """Eight threads take a column, and each makes 16 bytes of its row in each plane."""
         column, chunk = cuda.threadIdx.x >> 3, cuda.threadIdx.x & 7
         start = column * _PITCH + 16 * (chunk >> 1) + 2 * (chunk & 1)
         mine = cuda.local.array(8, np.float32)
-        largest = np.float32(0)
+        largest = floor
         for i in range(8):
             mine[i] = values[np.uint32(start + 4 * (i >> 1) + (i & 1))]
             largest = larger_magnitude(largest, mine[i])
@@ -93,7 +142,8 @@ def packing_kernel(planes: int) -> Kernel:
         if planes == 2:
             access.write_words(at + packing.plane_bytes, words[4], words[5], words[6], words[7])
         if chunk == 0:
-            access.write_float(tile + packing.scales_at + 4 * (first + column), down)
+            scale = np.float32(0) if skip else down
+            access.write_float(tile + packing.scales_at + 4 * (first + column), scale)
 
     @kernel(_THREADS, _POINTS * POINT_BYTES, blocks_per_multiprocessor=6)
     def conv_pack(
@@ -113,31 +163,33 @@ def packing_kernel(planes: int) -> Kernel:
         strip = group * share.column_tiles.value + column_tile
         tile = access.address_of(packed) + (strip * share.steps + step) * packing.tile_bytes
         chunk, tap = divide_short(share.first_step + step, packing.taps)
-        depth = (tap * packing.steps_per_tap + chunk) * TENSOR_DEPTH
+        k = thread - _POINTS if thread >= _POINTS else thread
+        within = chunk * TENSOR_DEPTH + k
+        in_tap = within < packing.tap_length
+        depth = tap * packing.tap_length + within if in_tap else view.second.length
         column = share.first_column + (column_tile * packing.slabs.value + slab) * SLAB
 
         # Each warp has a job of its own here.
         if thread < TENSOR_DEPTH:
-            offset, y, x = locate_short(view.second, depth + thread)
+            offset, y, x = locate_short(view.second, depth)
             access.keep_point(points + thread * POINT_BYTES, 4 * offset, y, x)
         elif thread < _POINTS:
             offset, y, x = locate_short(view.first, column + thread - TENSOR_DEPTH)
             address = access.address_of(right) + 4 * (group * view.group_offset + offset)
             access.keep_point(points + thread * POINT_BYTES, address, y, x)
         elif thread < _POINTS + TENSOR_DEPTH and slab == 0:
-            k = thread - _POINTS
-            offset, y, x = locate_short(problem.left.second, depth + k)
-            slot = (k & -16) | ((k & 3) << 2) | ((k >> 2) & 3)  # four lanes read adjacent slots
-            access.write_point(tile + packing.points_at + slot * POINT_BYTES, 4 * offset, y, x)
+            point = locate_short(problem.left.second, depth)
+            _write_depth(point, k, tile + packing.points_at, packing.short_points)
         elif thread >= _THREADS - SLAB and step == 0:
-            lane = thread & (SLAB - 1)
-            entry = ((strip * packing.slabs.value + slab) * SLAB + lane) * COLUMN_BYTES
-            table = access.address_of(packed) + packing.tables_at
-            _write_column(problem, steps, group, column + lane, table + entry)
+            lane, slots = thread & (SLAB - 1), packing.slabs.value * SLAB
+            table = access.address_of(packed) + packing.tables_at + strip * slots * COLUMN_BYTES
+            _write_column(problem, steps, group, column + lane, table, slab * SLAB + lane, slots)
         cuda.syncthreads()
 
         _read_slab(view, points, packing.along_columns, values)
+        floor = _largest_in_strip(packed, strip * share.steps, slab * SLAB, packing)
         cuda.syncthreads()
-        write_halves(values, slab * SLAB, tile, packing)
+        skip = problem.skips != 0 and _skips_step(problem, points)
+        write_halves(values, slab * SLAB, tile, packing, skip, floor)
 
     return conv_pack

@@ -6,8 +6,8 @@ repeat bit for bit.
 """
 
 import os
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,18 +15,24 @@ from numpy.typing import DTypeLike
 from vlnn.base.errors import ArgumentError, suggest
 from vlnn.base.geometry import ConvGeometry
 from vlnn.base.settings import settings
-from vlnn.cuda.conv.contraction import Contraction, Direction, View, contractions
-from vlnn.cuda.conv.layout import TENSOR_DEPTH, PackedTile
+from vlnn.cuda.conv.contraction import Contraction, Direction, blocked_contractions, contractions
+from vlnn.cuda.conv.layout import (
+    TENSOR_DEPTH,
+    PackedTile,
+    Scaling,
+    gather_for,
+    store_for,
+    tensor_steps,
+)
 from vlnn.cuda.driver import Limits
-
-Gather = Literal["quads", "pairs", "scalars"]
 
 METHODS = ("wgmma", "mma", "tiled", "direct")
 # Rows by columns. Each thread has two rows; mma's tiles fit in 99 KiB of shared memory.
 TENSOR_TILES = {
-    "wgmma": ((128, 32), (192, 32), (128, 64), (192, 64), (128, 128)),
+    "wgmma": ((128, 32), (192, 32), (128, 64), (192, 64), (128, 96), (128, 128)),
     "mma": ((128, 32), (128, 64)),
 }
+_BLOCKED_WIDTHS = (32, 64, 128, 256)
 _TYPICAL_GPU = Limits("H100", (9, 0), 132, 227 << 10)
 
 _MOST_STEPS = 256  # summed in float32 by one block, which keeps the error near 3e-7
@@ -36,9 +42,12 @@ _MOST_PACKED = 128 << 20  # passes this long already hide their launches
 _LARGEST_SIDE = 1 << 28  # the tensor-core kernel's coordinates have 32 bits
 
 # Estimates in cycles of one multiprocessor, fitted to timings on an H100.
-_LAUNCH = 8000
-_BYTES_A_CYCLE = 11
-_STEP = {"quads": (1200, 12), "pairs": (2300, 7), "scalars": (2350, 7)}  # fixed, and by column
+_LAUNCH = 6000
+_BYTES_A_CYCLE = 12
+_STEP = {"runs": 1140, "quads": 1170, "pairs": 1560, "scalars": 1840}
+_COLUMN = {"each step": 10.5, "each step, or skip": 11.5, "once": 7}  # in a step
+_STORE = {"quads": 24, "pairs": 34, "scalars": 80}  # of a column
+_WORTHWHILE = 0.93  # of the plain products' time, for a blocked one to earn its extra kernel
 
 
 class Target(NamedTuple):
@@ -61,6 +70,8 @@ class Plan(NamedTuple):
     swapped: bool = False
     packed_bytes: int = 0
     partial_bytes: int = 0  # if any, a last kernel adds up the splits and applies the epilogue
+    sums_whole: bool = False  # whether each of those lies just as the result does
+    scaling: Scaling = "each step"
 
     @property
     def scratch_bytes(self) -> int:
@@ -84,12 +95,6 @@ def forced_method() -> str | None:
     return name or None
 
 
-def gather_for(view: View) -> Gather:
-    if view.holds_vectors(4):
-        return "quads"
-    return "pairs" if view.transposed().holds_vectors(2) else "scalars"
-
-
 def packed_tile(columns: int, target: Target) -> PackedTile:
     return PackedTile(columns, planes=2 if target.precision == "float32" else 1)
 
@@ -99,9 +104,16 @@ def _partial_bytes(problem: Contraction, columns: int, splits: int, target: Targ
     return splits * problem.groups * problem.sizes[0] * padded * target.itemsize
 
 
-def _finishing_cycles(partial_bytes: int, splits: int, target: Target) -> float:
-    traffic = 2 * partial_bytes / (_BYTES_A_CYCLE * target.limits.multiprocessors)
-    return _LAUNCH + traffic + 60 * splits if partial_bytes else 0
+def _moving_cycles(size: float, target: Target) -> float:
+    return size / (_BYTES_A_CYCLE * target.limits.multiprocessors)
+
+
+def _finishing_cycles(plan: Plan, target: Target) -> float:
+    if not plan.partial_bytes:
+        return 0
+    if plan.sums_whole:
+        return _LAUNCH + _moving_cycles(2 * plan.partial_bytes, target)
+    return _LAUNCH + _moving_cycles(6 * plan.partial_bytes, target) + 60 * plan.splits
 
 
 def _split_counts(tiles: int, steps: int, slots: int, fewest: int = 1) -> set[int]:
@@ -127,35 +139,54 @@ def _portable_plans(problem: Contraction, target: Target) -> Iterator[Plan]:
             partial = _partial_bytes(problem, columns, splits, target) if splits > 1 else 0
             waves = ceil_div(tiles * splits, slots)
             cycles = _LAUNCH + waves * (ceil_div(steps, splits) * step_cycles + fixed_cycles)
-            cycles += _finishing_cycles(partial, splits, target)
-            yield Plan(cycles, method, tile, splits, partial_bytes=partial)
+            plan = Plan(cycles, method, tile, splits, partial_bytes=partial)
+            yield plan._replace(cycles=cycles + _finishing_cycles(plan, target))
 
 
-def _item_cycles(
-    problem: Contraction, method: str, rows: int, tile: PackedTile, steps: int, staged: bool
-) -> float:
-    fixed, by_column = _STEP[gather_for(problem.left)]
-    step = (fixed + by_column * tile.columns) * (1 if tile.planes == 2 else 0.75)
-    step += 18 * tile.columns * (method == "mma")
-    store = 650 + tile.columns * (25 if staged or problem.out.holds_vectors(4) else 60)
-    return (steps * step + store) * (rows / 128) ** 0.55  # more warps hide more latency
+def _tensor_pricer(problem: Contraction, target: Target) -> Callable[[Plan], Plan]:
+    """Gives a function that fills in a plan's cycles."""
+    rows, columns, _ = problem.sizes
+    steps, fixed = tensor_steps(problem), _STEP[gather_for(problem.left)]
+    storing, precision = store_for(problem.out), 1 if target.precision == "float32" else 0.77
+    left_bytes, right_bytes = 4 * problem.left.elements, 4 * problem.right.elements
+
+    def price(plan: Plan) -> Plan:
+        tile_rows, width, _ = plan.tile
+        bands, pass_steps = ceil_div(columns, plan.band * width), ceil_div(steps, plan.passes)
+        step = (fixed + _COLUMN[plan.scaling] * width) * precision
+        step += 19 * width * (plan.method == "mma")
+        padded = plan.partial_bytes and not plan.sums_whole
+        item = ceil_div(pass_steps, plan.splits) * step + 370
+        item += width * _STORE["quads" if padded else storing]
+        item *= (tile_rows / 128) ** 0.74  # more warps hide more latency
+        items = problem.groups * ceil_div(rows, tile_rows) * plan.band * plan.splits
+        computing = ceil_div(items, target.limits.multiprocessors) * item
+        written = 4 * problem.groups * rows * columns * plan.splits / bands
+        moving = _moving_cycles(left_bytes / plan.passes + written, target)
+        product = _LAUNCH + (computing**4 + moving**4) ** 0.25  # they mostly overlap
+        packing = plan.packed_bytes + right_bytes / (plan.passes * bands)
+        packing = _LAUNCH + _moving_cycles(packing, target)
+        if plan.scaling == "once":  # a second packing, in which each step reads all the scales
+            packing *= 2 + pass_steps / 128
+        cycles = plan.passes * (packing + product) + _finishing_cycles(plan, target)
+        return plan._replace(cycles=bands * cycles)
+
+    return price
 
 
 def _banded_plans(
     problem: Contraction,
     method: str,
-    tile_rows: int,
-    tile: PackedTile,
+    tile: tuple[int, int],
     band: int,
     staged: bool,
     target: Target,
 ) -> Iterator[Plan]:
-    rows, columns, depth = problem.sizes
-    slots, steps = target.limits.multiprocessors, ceil_div(depth, TENSOR_DEPTH)
-    bands = ceil_div(columns, band * tile.columns)
-    tiles = problem.groups * ceil_div(rows, tile_rows) * band
-    step_bytes = problem.groups * band * tile.size
-    table_bytes = problem.groups * band * tile.table_bytes
+    """Those that fit in the workspace, not yet priced."""
+    rows, columns, _ = problem.sizes
+    packed_step, steps = packed_tile(tile[1], target), tensor_steps(problem)
+    bands = ceil_div(columns, band * tile[1])
+    step_bytes = problem.groups * band * packed_step.size
     longest = min(_MOST_PACKED, target.workspace // 2) // step_bytes
     if longest < min(steps, _FEWEST_STEPS):
         return
@@ -163,19 +194,27 @@ def _banded_plans(
     if passes > _MOST_STEPS or passes * bands > _MOST_PASSES:
         return
     pass_steps = ceil_div(steps, passes)
-    packed = pass_steps * step_bytes + table_bytes
-    packing = _LAUNCH + 2 * packed / (_BYTES_A_CYCLE * slots)
-    fewest = ceil_div(pass_steps, _MOST_STEPS)
-    for splits in _split_counts(tiles, steps // passes, slots, fewest):
-        partial = 0
-        if staged or splits * passes > 1:
-            partial = _partial_bytes(problem, band * tile.columns, splits, target)
-        each = ceil_div(pass_steps, splits)
-        item = _item_cycles(problem, method, tile_rows, tile, each, partial > 0)
-        cycles = passes * (packing + _LAUNCH + ceil_div(tiles * splits, slots) * item)
-        cycles = bands * (cycles + _finishing_cycles(partial, splits, target))
-        shape = (tile_rows, tile.columns, TENSOR_DEPTH)
-        yield Plan(cycles, method, shape, splits, passes, band, False, packed, partial)
+    packed = pass_steps * step_bytes + problem.groups * band * packed_step.table_bytes
+    tiles = problem.groups * ceil_div(rows, tile[0]) * band
+    fewest, whole = ceil_div(pass_steps, _MOST_STEPS), problem.whole > 0 and bands == 1
+    for splits in _split_counts(tiles, steps // passes, target.limits.multiprocessors, fewest):
+        addends = splits * problem.addends
+        if not staged and addends * passes == 1:
+            partial = 0
+        elif whole:
+            partial = addends * problem.whole * target.itemsize
+        else:
+            partial = _partial_bytes(problem, band * tile[1], splits, target)
+        if packed + partial <= target.workspace:
+            shape = (*tile, TENSOR_DEPTH)
+            yield Plan(0, method, shape, splits, passes, band, False, packed, partial, whole)
+
+
+def _scalings(problem: Contraction, packs_filters: bool, method: str) -> list[Scaling]:
+    if problem.skips:
+        return ["each step, or skip"]
+    # One scale is accurate enough for a whole filter, but not for all the images of a batch.
+    return ["each step", "once"] if packs_filters and method == "wgmma" else ["each step"]
 
 
 def _tensor_plans(
@@ -183,38 +222,33 @@ def _tensor_plans(
 ) -> Iterator[Plan]:
     # Either operand can be the packed one. Swapping puts channels along the rows, where the
     # kernel cannot apply an epilogue, and only the filter gradient never has one.
-    for swapped, oriented in ((False, problem), (True, problem.swapped())):
+    for swapped in (False,) if problem.skips else (False, True):
+        oriented = problem.swapped() if swapped else problem
         staged = swapped and direction != "filters"
-        for rows, columns in TENSOR_TILES[method]:
-            tile, band = packed_tile(columns, target), ceil_div(oriented.sizes[1], columns)
+        scalings = _scalings(problem, not swapped and direction != "filters", method)
+        price = _tensor_pricer(oriented, target)
+        for tile in TENSOR_TILES[method]:
+            band = ceil_div(oriented.sizes[1], tile[1])
             while band:
-                plans = _banded_plans(oriented, method, rows, tile, band, staged, target)
-                fitting = [plan for plan in plans if plan.scratch_bytes <= target.workspace]
-                yield from (plan._replace(swapped=swapped) for plan in fitting)
-                band = 0 if fitting or band == 1 else ceil_div(band, 2)
+                plans = list(_banded_plans(oriented, method, tile, band, staged, target))
+                for plan in plans:
+                    yield min(price(plan._replace(swapped=swapped, scaling=s)) for s in scalings)
+                band = 0 if plans or band == 1 or problem.addends > 1 else ceil_div(band, 2)
 
 
 def _fits_32_bit_coordinates(problem: Contraction) -> bool:
-    for view in problem[:3]:
-        for axis in (view.first, view.second):
-            if axis.length > 4 * _LARGEST_SIDE:
-                return False
-            middle, inner = axis.middle_size.value, axis.inner_size.value
-            reaches = zip(
-                (axis.length // (middle * inner), middle, inner, 1),
-                (axis.outer, axis.middle, axis.inner, axis.origin),
-                strict=True,
-            )
-            if sum(size * (abs(step.y) + abs(step.x)) for size, step in reaches) > _LARGEST_SIDE:
-                return False
-        if max(view.height, view.width) > _LARGEST_SIDE:
-            return False
-    return True
+    views = problem.left, problem.right, problem.out
+    return all(
+        max(view.height, view.width, axis.length // 4, *axis.reach[1:]) <= _LARGEST_SIDE
+        for view in views
+        for axis in (view.first, view.second)
+    )
 
 
 def candidates(problem: Contraction, direction: Direction, target: Target) -> list[Plan]:
-    """There is always one: the portable kernels take any shape with no scratch at all."""
-    plans = [p for p in _portable_plans(problem, target) if p.scratch_bytes <= target.workspace]
+    """A plain product always has one: the portable kernels take any shape with no scratch."""
+    portable = () if problem.skips or problem.addends > 1 else _portable_plans(problem, target)
+    plans = [plan for plan in portable if plan.scratch_bytes <= target.workspace]
     method = tensor_method(target.limits)
     if method and target.itemsize == 4 and _fits_32_bit_coordinates(problem):
         plans += _tensor_plans(
@@ -223,8 +257,17 @@ def candidates(problem: Contraction, direction: Direction, target: Target) -> li
     return [plan for plan in plans if plan.method == target.only] or plans
 
 
-def choose(problem: Contraction, direction: Direction, target: Target) -> Plan:
-    return min(candidates(problem, direction, target))
+def choose(g: ConvGeometry, direction: Direction, target: Target) -> list[tuple[Contraction, Plan]]:
+    """The products that give a result soonest, each with its plan."""
+    plain = [(one, min(candidates(one, direction, target))) for one in contractions(g, direction)]
+    if target.only in ("tiled", "direct"):
+        return plain
+    blocked = blocked_contractions(g, direction, _BLOCKED_WIDTHS)
+    options = [(one, plan) for one in blocked for plan in candidates(one, direction, target)]
+    best = min(options, key=lambda option: option[1], default=None)
+    if best and best[1].cycles < _WORTHWHILE * sum(plan.cycles for _, plan in plain):
+        return [best]
+    return plain
 
 
 def depthwise_bytes(g: ConvGeometry, direction: Direction, target: Target) -> int:
@@ -242,5 +285,4 @@ def scratch_bytes(
     target = Target(limits, np.dtype(dtype).itemsize, now.precision, now.workspace, forced_method())
     if size := depthwise_bytes(geometry, direction, target):
         return size
-    plans = (choose(problem, direction, target) for problem in contractions(geometry, direction))
-    return max((plan.scratch_bytes for plan in plans), default=0)
+    return max((plan.scratch_bytes for _, plan in choose(geometry, direction, target)), default=0)

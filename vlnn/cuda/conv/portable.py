@@ -13,6 +13,7 @@ from vlnn.cuda.kernel import Kernel, Pointer, kernel, specialised
 
 _RUN = 32  # terms summed in the data's type before they join a float64 total
 _STEPS_IN_A_RUN = 8
+_ADDENDS_IN_FLIGHT = 8
 
 
 @device_function
@@ -162,3 +163,37 @@ def finishing_kernel(real: Any, threads: int) -> Kernel:
             _store(out, view, group * view.group_offset, points[0], points[1], total, steps, real)
 
     return conv_finish
+
+
+@specialised
+def summing_kernel(threads: int) -> Kernel:
+    """Like `finishing_kernel`, for float32 addends that each lie just as the result does.
+
+    Each result has 2**`sharing` threads, so that a small one with many addends fills the GPU too.
+    """
+
+    @kernel(threads)
+    def conv_sum(
+        partial: Pointer, out: Pointer, steps: Pointer, count: int, addends: int, sharing: int
+    ) -> None:
+        sums = cuda.shared.array(threads, np.float64)
+        parts = cuda.local.array(_ADDENDS_IN_FLIGHT, np.float32)
+        thread, span = cuda.threadIdx.x, threads >> sharing
+        item = cuda.blockIdx.x * span + (thread & (span - 1))
+        total, first = 0.0, (thread << sharing) // threads
+        while first < addends and item < count:
+            for i in range(_ADDENDS_IN_FLIGHT):
+                addend = first + (i << sharing)
+                parts[i] = partial[addend * count + item] if addend < addends else np.float32(0)
+            for i in range(_ADDENDS_IN_FLIGHT):
+                total += np.float64(parts[i])
+            first += _ADDENDS_IN_FLIGHT << sharing
+        if sharing:
+            sums[thread] = total
+            cuda.syncthreads()
+        if thread < span and item < count:
+            for other in range(1, 1 << sharing):
+                total += sums[thread + other * span]
+            out[item] = finished(np.float32(total), steps, item, np.float32)
+
+    return conv_sum

@@ -8,8 +8,8 @@ import numpy as np
 from vlnn.cuda.arguments import Prepared
 from vlnn.cuda.conv import portable
 from vlnn.cuda.conv.contraction import Contraction, dense_view
-from vlnn.cuda.conv.layout import TENSOR_DEPTH, PackedTile, Share
-from vlnn.cuda.conv.plan import Plan, Target, ceil_div, gather_for, packed_tile
+from vlnn.cuda.conv.layout import PackedTile, Share, gather_for, store_for, taps_of, tensor_steps
+from vlnn.cuda.conv.plan import Plan, Target, ceil_div, packed_tile
 from vlnn.cuda.divisors import divisor
 from vlnn.cuda.kernel import Kernel
 
@@ -29,7 +29,12 @@ class Program(NamedTuple):
 
 
 def _share(
-    problem: Contraction, tile: tuple[int, ...], columns: range, steps: range, splits: int
+    problem: Contraction,
+    tile: tuple[int, ...],
+    columns: range,
+    steps: range,
+    splits: int,
+    split_size: int,
 ) -> Share:
     row_tiles, column_tiles = ceil_div(problem.sizes[0], tile[0]), ceil_div(len(columns), tile[1])
     return Share(
@@ -41,20 +46,19 @@ def _share(
         steps.start,
         len(steps),
         *divmod(len(steps), splits),
-        problem.groups * problem.out.group_offset,
+        split_size,
     )
 
 
 def _packing(problem: Contraction, tile: PackedTile, share: Share) -> Any:
     from vlnn.cuda.conv.pack import SLAB, Packing
 
-    depth = problem.left.second
-    steps_per_tap, ragged = divmod(depth.inner_size.value, TENSOR_DEPTH)
-    by_tap = depth.inner == (1, 0, 0) and not ragged
+    taps = taps_of(problem)
     return Packing(
         divisor(tile.columns // SLAB),
-        divisor(depth.length // depth.inner_size.value if by_tap else 1),
-        steps_per_tap,
+        divisor(taps),
+        problem.sizes[2] // taps,
+        int(gather_for(problem.left) == "pairs"),
         int(problem.right.first.inner.offset == 1),
         tile.plane_bytes,
         tile.points_at,
@@ -75,10 +79,13 @@ def _tensor_calls(
     constants = Prepared(problem), Prepared(share)
     blocks = share.steps * problem.groups * share.column_tiles.value * packing.slabs.value
     operands = ("right", "packed", epilogue)
-    yield Call(packing_kernel(tile.planes), blocks, operands, (*constants, Prepared(packing)))
-    kernel = tensor_kernel(
-        plan.method, plan.tile[0], tile, gather_for(problem.left), problem.out.holds_vectors(4)
-    )
+    packings = [packing]
+    if plan.scaling == "once":
+        packings.append(packing._replace(measured_steps=share.steps))
+    for one in packings:
+        yield Call(packing_kernel(tile.planes), blocks, operands, (*constants, Prepared(one)))
+    accesses = gather_for(problem.left), store_for(problem.out)
+    kernel = tensor_kernel(plan.method, plan.tile[0], tile, *accesses, plan.scaling)
     blocks = min(share.items, target.limits.multiprocessors)
     yield Call(kernel, blocks, ("left", "packed", out, epilogue), constants)
 
@@ -87,35 +94,58 @@ def _blocks(items: int, each: int, target: Target) -> int:
     return min(ceil_div(items, each), _WAVES * target.limits.multiprocessors)
 
 
-def _band_calls(problem: Contraction, plan: Plan, columns: range, target: Target) -> Iterator[Call]:
-    real = np.dtype(f"f{target.itemsize}").type
-    threads, steps = target.limits.preferred_threads, ceil_div(problem.sizes[2], plan.tile[2])
-    padded = range(columns.start, columns.start + ceil_div(len(columns), 4) * 4)
-    summed, out, epilogues = problem, "out", ["epilogue"]
+def _portable_calls(
+    problem: Contraction, plan: Plan, share: Share, target: Target, out: str, epilogue: str
+) -> Iterator[Call]:
+    real, threads = np.dtype(f"f{target.itemsize}").type, target.limits.preferred_threads
+    if plan.method == "direct":
+        kernel, each = portable.direct_kernel(real, threads), threads
+    else:
+        kernel, each = portable.tiled_kernel(real, plan.tile[2]), 1
+    operands, constants = ("left", "right", out, epilogue), (Prepared(problem), Prepared(share))
+    yield Call(kernel, _blocks(share.items, each, target), operands, constants)
+
+
+def _product_calls(
+    problem: Contraction, plan: Plan, columns: range, split_size: int, target: Target
+) -> Iterator[Call]:
+    if plan.packed_bytes:
+        calls, steps = _tensor_calls, tensor_steps(problem)
+    else:
+        calls, steps = _portable_calls, ceil_div(problem.sizes[2], plan.tile[2])
+    out, epilogues = "out", ["epilogue"]
     if plan.partial_bytes:
-        width = padded if plan.packed_bytes else columns
-        summed = problem._replace(out=dense_view(problem.sizes[0], width))
         out, epilogues = "partial", ["overwrite"] + ["accumulate"] * (plan.passes - 1)
     for number, epilogue in enumerate(epilogues):
         part = range(steps * number // plan.passes, steps * (number + 1) // plan.passes)
-        share = _share(summed, plan.tile, columns, part, plan.splits)
-        if plan.packed_bytes:
-            yield from _tensor_calls(summed, plan, share, target, out, epilogue)
-            continue
-        if plan.method == "direct":
-            kernel, each = portable.direct_kernel(real, threads), threads
-        else:
-            kernel, each = portable.tiled_kernel(real, plan.tile[2]), 1
-        operands, constants = ("left", "right", out, epilogue), (Prepared(summed), Prepared(share))
-        yield Call(kernel, _blocks(share.items, each, target), operands, constants)
-    if plan.partial_bytes:
-        share = _share(summed, (1, 1), columns, range(plan.splits), 1)
-        yield Call(
-            portable.finishing_kernel(real, threads),
-            _blocks(share.items, threads, target),
-            ("partial", "out", "epilogue"),
-            (Prepared(problem.out), Prepared(share), len(width)),
-        )
+        share = _share(problem, plan.tile, columns, part, plan.splits, split_size)
+        yield from calls(problem, plan, share, target, out, epilogue)
+
+
+def _summing_call(count: int, addends: int, target: Target) -> Call:
+    threads = target.limits.preferred_threads
+    spare = 4 * threads * target.limits.multiprocessors // count  # threads for each result
+    sharing = max(min(spare, addends // 4, threads // 8), 1).bit_length() - 1
+    blocks, operands = ceil_div(count, threads >> sharing), ("partial", "out", "epilogue")
+    return Call(portable.summing_kernel(threads), blocks, operands, (count, addends, sharing))
+
+
+def _band_calls(problem: Contraction, plan: Plan, columns: range, target: Target) -> Iterator[Call]:
+    real, threads = np.dtype(f"f{target.itemsize}").type, target.limits.preferred_threads
+    if not plan.partial_bytes:
+        yield from _product_calls(problem, plan, columns, 0, target)
+    elif plan.sums_whole:
+        yield from _product_calls(problem, plan, columns, problem.addends * problem.whole, target)
+        yield _summing_call(problem.whole, plan.splits * problem.addends, target)
+    else:
+        width = ceil_div(len(columns), 4) * 4 if plan.packed_bytes else len(columns)
+        dense = dense_view(problem.sizes[0], range(columns.start, columns.start + width))
+        summed, split_size = problem._replace(out=dense), problem.groups * dense.group_offset
+        yield from _product_calls(summed, plan, columns, split_size, target)
+        share = _share(summed, (1, 1), columns, range(plan.splits), 1, split_size)
+        constants = Prepared(problem.out), Prepared(share), width
+        blocks, operands = _blocks(share.items, threads, target), ("partial", "out", "epilogue")
+        yield Call(portable.finishing_kernel(real, threads), blocks, operands, constants)
 
 
 def build(problem: Contraction, plan: Plan, target: Target) -> Program:

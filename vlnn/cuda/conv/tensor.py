@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from vlnn.cuda.conv import access, engines, fragments
+from vlnn.cuda.conv import access, engines, fragments, stores
 from vlnn.cuda.conv.addressing import assign_short, steps_of
 from vlnn.cuda.conv.contraction import Contraction, View
-from vlnn.cuda.conv.layout import POINT_BYTES, PackedTile, Share
+from vlnn.cuda.conv.epilogue import ADDED
+from vlnn.cuda.conv.layout import Access, PackedTile, Scaling, Share
 from vlnn.cuda.intrinsics import cuda, device_function
 from vlnn.cuda.kernel import Kernel, Pointer, kernel, specialised
 from vlnn.cuda.packs.items import narrow
@@ -49,13 +50,21 @@ def _feeder(tile: PackedTile, fill: Any) -> tuple[Any, Any]:
 
 @specialised
 def tensor_kernel(
-    method: str, tile_rows: int, tile: PackedTile, gathering: str, vector_stores: bool
+    method: str,
+    tile_rows: int,
+    tile: PackedTile,
+    gathering: Access,
+    storing: Access,
+    scaling: Scaling,
 ) -> Kernel:
     threads = 2 * tile_rows
     stages, start, fill, wait, begin, proceed, finish = _ENGINES[method](tile, threads)
     begin_feed, refill = _feeder(tile, fill)
     gather, split_rows = fragments.GATHERS[gathering], fragments.splitter(tile)
-    accumulate, store = fragments.accumulator(tile), fragments.storer(tile, vector_stores)
+    accumulate, conclude = fragments.accumulator(tile, scaling)
+    prefetch, store = stores.prefetcher(tile), stores.storer(tile, storing)
+    # A few loads hide among wgmma's products. Many would hold them up, and so go first.
+    loads_first = method == "wgmma" and gathering == "pairs"
     stage_bytes, points_at = tile.stage_bytes, tile.points_at
     my_columns, my_products = tile.columns // 4, tile.columns // 2
 
@@ -66,6 +75,13 @@ def tensor_kernel(
         first_row, base = row_tile * tile_rows, left + 4 * group * view.group_offset
         work = narrow(split), narrow(group), narrow(first_row)
         return work, fragments.rows_of(view, base, first_row)
+
+    @device_function
+    def targets(out: int, view: View, share: Share, work: Any) -> Any:
+        """This thread's rows of the result."""
+        split, group, first_row = work
+        base = out + 4 * (split * share.split_offset + group * view.group_offset)
+        return fragments.rows_of(view, base, first_row)
 
     def conv_tensor(
         left: Pointer,
@@ -81,7 +97,6 @@ def tensor_kernel(
         products = cuda.local.array(my_products, np.float32)
         total = cuda.local.array((2, my_columns), np.float32)
         ring = (access.shared_address(cuda.shared.array(0, np.uint8).ctypes.data) + 1023) & -1024
-        my_points = ring + points_at + POINT_BYTES * (cuda.threadIdx.x & 3)
         left_at, packed_at = access.address_of(left), access.address_of(packed)
         out_at, residual_at = access.address_of(out), access.address_of(steps.residual)
 
@@ -91,15 +106,15 @@ def tensor_kernel(
             feed = refill(ring, ahead, share, packed_at, feed)
         next_work, rows = aim(left_at, problem.left, share, np.int64(cuda.blockIdx.x))
         wait(ring, 0, 0)
-        gather(raw, problem.left, rows, my_points)
+        gather(raw, problem.left, rows, ring + points_at)
 
         item, slot, upcoming, lap = cuda.blockIdx.x, narrow(stages - 1), narrow(0), narrow(0)
         while item < share.items:  # range() would divide, and ptxas serialises wgmma near a call
             item = narrow(item + cuda.gridDim.x)
-            split, group, first_row = next_work
+            work = next_work
             for c in range(my_columns):
                 total[0, c] = total[1, c] = 0
-            remaining = narrow(steps_of(share, split)[1])
+            remaining = narrow(steps_of(share, work[0])[1])
             while remaining > 0:
                 remaining = narrow(remaining - 1)
                 spent, slot = slot, upcoming
@@ -107,20 +122,25 @@ def tensor_kernel(
                 split_rows(raw, halves, row_scales)
                 if remaining == 0:
                     next_work, rows = aim(left_at, problem.left, share, np.int64(item))
+                    if steps.flags & ADDED:
+                        prefetch(problem.out, targets(residual_at, problem.out, share, work), stage)
                 if remaining > 0 or item < share.items:  # else the loads below are idle ones
                     upcoming = narrow(0 if upcoming == stages - 1 else upcoming + 1)
                     lap = narrow(lap + (upcoming == 0))
                     wait(ring, upcoming, lap)
+                    if loads_first:  # within the branch, or ptxas would move them
+                        gather(raw, problem.left, rows, ring + upcoming * stage_bytes + points_at)
                 begin(halves, stage)
-                gather(raw, problem.left, rows, my_points + upcoming * stage_bytes)
+                if not loads_first:
+                    gather(raw, problem.left, rows, ring + upcoming * stage_bytes + points_at)
                 proceed(halves, stage)
                 feed = refill(ring, spent, share, packed_at, feed)
                 finish(products, halves, stage)
                 accumulate(total, products, row_scales, stage)
-            base = out_at + 4 * (split * share.split_offset + group * problem.out.group_offset)
-            targets = fragments.rows_of(problem.out, base, first_row)
             stage = ring + slot * stage_bytes
-            store(total, problem.out, targets, steps, residual_at - out_at, stage)
+            conclude(total, stage)
+            results = targets(out_at, problem.out, share, work)
+            store(total, problem.out, results, steps, residual_at - out_at, stage)
 
     conv_tensor.__name__ = f"conv_{method}"
     return kernel(threads, engines.shared_bytes(tile, stages))(conv_tensor)
