@@ -126,6 +126,8 @@ class Bench:
         """
         for call in calls.values():
             for _ in range(4 if self.on_gpu else 1):  # compiling, autotuning, making tapes
+                if between:
+                    between()
                 call()
         first = {name: self._sample(call, 1) for name, call in calls.items()}
         hopeless = 2 * min((first[name] for name in rivals), default=math.inf) + 1e-3

@@ -116,7 +116,7 @@ def test_a_fault_in_an_op_names_it(dry):
         y = vlnn.vl_nnrelu(x)
         with pytest.raises(vlnn.LaunchError, match="it trapped") as caught:
             vlnn.gather(y)
-        assert (caught.value.kernel, caught.value.op) == ("softmax", "vl_nnsoftmax")
+        assert (caught.value.kernel, caught.value.op) == ("softmax_tiled", "vl_nnsoftmax")
         assert caught.value.shapes == ((2, 5, 6, 3), (2, 5, 6, 3))
 
 

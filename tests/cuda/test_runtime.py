@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -227,3 +228,17 @@ class TestCache:
         written = entry.stat().st_mtime_ns
         compile_a_kernel()
         assert entry.stat().st_mtime_ns == written
+
+
+def test_compiling_keeps_no_callers_array_alive(dry, tmp_path, monkeypatch):
+    from vlnn.cuda.cache import cubin_for
+
+    def compile_beside_an_array(kernel, signature):
+        array = np.zeros(1)
+        cubin_for(kernel, signature, (9, 0))
+        return weakref.ref(array)
+
+    monkeypatch.setenv("VLNN_CACHE", str(tmp_path))
+    with dry.dry_gpu() as driver:
+        vlnn.vl_nnrelu(empty((4,), np.float32))
+    assert compile_beside_an_array(*driver.launches[-1][:2])() is None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import hashlib
 import inspect
 import itertools
@@ -66,5 +67,6 @@ def cubin_for(kernel: Kernel, signature: Signature, capability: tuple[int, int])
             from vlnn.cuda.compiler import assemble, to_ptx
 
             cubin, _ = assemble(to_ptx(kernel, signature, capability), capability)
+        gc.collect()  # Numba's dead exceptions hold our callers' frames, and with them their arrays
         write_entry(path, cubin)
     return cubin
