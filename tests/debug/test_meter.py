@@ -82,6 +82,22 @@ def test_changes(device, keep):
         np.testing.assert_array_equal(vlnn.gather(copy), new if keep else None)
 
 
+def test_many_at_once_again_and_again(device):
+    for run in range(5):  # on the GPU, the last two are played from a tape
+        new, old, alone = (spoilt((3, 2, 5), np.float32, 3 * run + k) for k in range(3))
+        meter = get_backend(device.name == "gpu").meter()
+        earlier = [meter.measure(device.put(old)) for _ in range(run)]
+        tasks = [(device.put(alone),), (device.put(new), device.put(old), True)]
+        (first, nothing), (second, copy) = meter.measure_many(tasks)
+        table = meter.read()
+        with np.errstate(invalid="ignore"):
+            wanted = {first: alone, second: new, second + 1: new - old}
+        for row, array in (wanted | dict.fromkeys(earlier, old)).items():
+            check(table[row], array)
+        assert nothing is None and len(table) == run + 3
+        np.testing.assert_array_equal(vlnn.gather(copy), new)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("steps", ["nr", "nsr", "sl", "ns"])
 @pytest.mark.parametrize("shape", [(2, 3, 3, 8), (1, 5, 1, 3), (1, 1, 2, 1028), (9, 57, 57, 96)])

@@ -39,6 +39,9 @@ class Meter(Protocol):
         `spare` is an old copy of this device, whose memory may serve for the new one.
         """
 
+    def measure_many(self, tasks: list[tuple[Any, ...]]) -> list[tuple[int, Array]]:
+        """`measure_change` of each one's arguments; or `measure`, and None, for an array alone."""
+
     def apply_epilogue(self, x: Array, epilogue: Epilogue) -> tuple[int, Array]:
         """The row of the tensor `x`, which one for each step follows; and the result. No bias."""
 
@@ -61,6 +64,11 @@ class Meter(Protocol):
         Its columns: the min, max, sum and sum of squares of the finite elements, the count of the
         others, and the time in seconds at which the row was measured.
         """
+
+
+def measure_each(meter: Meter, tasks: list[tuple[Any, ...]]) -> list[tuple[int, Array]]:
+    """`Meter.measure_many`, the plain way."""
+    return [meter.measure_change(*one) if one[1:] else (meter.measure(*one), None) for one in tasks]
 
 
 class Backend(Protocol):

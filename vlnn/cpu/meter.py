@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from vlnn.base.backend import Array, Span
+from vlnn.base.backend import Array, Span, measure_each
 from vlnn.base.geometry import Epilogue
 from vlnn.cpu.bnorm import bnorm_backward
 from vlnn.cpu.epilogue import apply_epilogue, relu_backward
@@ -66,6 +66,8 @@ class CpuMeter:
         row = self.measure(array)
         self.measure(np.asarray(array - earlier))
         return row, array.copy("K") if keep else None
+
+    measure_many = measure_each
 
     def apply_epilogue(self, x: Array, epilogue: Epilogue) -> tuple[int, Array]:
         row = self.measure(x)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vlnn.base.backend import Array
+from vlnn.base.backend import Array, measure_each
 from vlnn.base.geometry import Epilogue
 from vlnn.cuda import tally
 from vlnn.cuda import tally_layers as layers
@@ -17,12 +17,14 @@ from vlnn.cuda.device import gpu
 from vlnn.cuda.launch import launch
 from vlnn.cuda.noting import afresh
 from vlnn.cuda.packs.items import Launcher, lanes_for
+from vlnn.cuda.repeats import Repeats, outline
 
 _BATCH = 16  # arrays in one launch
 _ALONE_BYTES = 4 << 20  # an array this large is read at once, while the cache holds it
 _WAITING_BYTES = 16 << 20  # that a queue may keep alive
 _SCRATCH_TALLIES = 1 << 16
 
+_repeats = Repeats(64)
 
 _Task = tuple[int, int, tuple[Array, ...]]
 """A row, a size, and the array; or it, its earlier self, and perhaps room for a copy."""
@@ -54,7 +56,7 @@ class GpuMeter:
         self._scratch: Array = None
         self._rows: list[int] = []  # those with tallies in the scratch, which lie between `_bounds`
         self._bounds = [0]
-        self._folded: list[tuple[tuple[int, ...], Array]] = []
+        self._folded: list[tuple[Any, Array]] = []
         self._timed = -1  # the number of our last launch, whose last row tells when it ended
 
     def measure(self, array: Array) -> int:
@@ -73,6 +75,19 @@ class GpuMeter:
             room = empty(array.shape, array.dtype)
             spare = room._view(room._owner, room._address, *layout)
         return self._enqueue((array, earlier, spare)), spare
+
+    def measure_many(self, tasks: list[tuple[Any, ...]]) -> list[tuple[int, Array]]:
+        """On a meter of their own, so that one tape serves wherever their rows come to lie."""
+
+        def compute() -> list[Any]:
+            meter = GpuMeter()
+            return [measure_each(meter, tasks), *meter.summary()]
+
+        inputs: list[Array] = []
+        results, count, folded = _repeats.run(outline(tasks, inputs), inputs, compute)
+        first, self._count = self._count, self._count + count
+        self._folded += [(np.add(rows, first), part) for rows, part in folded]
+        return [(first + row, copy) for row, copy in results]
 
     def apply_epilogue(self, x: Array, epilogue: Epilogue) -> tuple[int, Array]:
         _, gain, offset, moments, residual, leak = epilogue

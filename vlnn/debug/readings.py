@@ -41,6 +41,27 @@ class Label(NamedTuple):
         return f"{KINDS.get(self.kind, self.kind)} {self.tensor!r}"
 
 
+LabelKey = tuple[str, str, str, str]
+"""A `Label`'s fields, which are quicker to put together."""
+
+
+class Labels(dict[LabelKey, int]):
+    """Numbers each label at first sight."""
+
+    def __init__(self) -> None:
+        self.listed: list[Label] = []
+        self._are_updates = bytearray()
+
+    def __missing__(self, key: LabelKey) -> int:
+        self[key] = len(self.listed)
+        self.listed.append(Label(*key))
+        self._are_updates.append(self.listed[-1].kind == "update")
+        return self[key]
+
+    def are_updates(self) -> np.ndarray:
+        return np.frombuffer(bytes(self._are_updates), bool)
+
+
 class Statistics(NamedTuple):
     """Range, mean and Euclidean norm are those of the finite elements."""
 

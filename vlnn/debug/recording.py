@@ -1,5 +1,6 @@
 """The statistics of one evaluation: queued on the device as it goes, and read once at its end."""
 
+import array as stdlib_array
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,30 +19,11 @@ from vlnn.dagnn.evaluator import Evaluation
 from vlnn.dagnn.hooks import Step, Update
 from vlnn.dagnn.layer import Derivatives, as_op
 from vlnn.dagnn.plan import Node
-from vlnn.debug.readings import ROW, Label, as_floats, fill_statistics
+from vlnn.debug.readings import ROW, LabelKey, Labels, as_floats, fill_statistics
 from vlnn.ops.data import Data, get_backend
 
 _DEVICES = 2  # a *slot* is a meter's row times this, plus 1 on the GPU
 _UNREAD = -1  # stands for the slot of an array that is still to be measured
-
-_Label = tuple[str, str, str, str]
-
-
-class Labels(dict[_Label, int]):
-    """Numbers each label at first sight."""
-
-    def __init__(self) -> None:
-        self.listed: list[Label] = []
-        self._are_updates = bytearray()
-
-    def __missing__(self, key: _Label) -> int:
-        self[key] = len(self.listed)
-        self.listed.append(Label(*key))
-        self._are_updates.append(self.listed[-1].kind == "update")
-        return self[key]
-
-    def are_updates(self) -> np.ndarray:
-        return np.frombuffer(bytes(self._are_updates), bool)
 
 
 class _Known(weakref.ref):
@@ -56,7 +38,7 @@ class _Known(weakref.ref):
 class _Seen(NamedTuple):
     """What is the same each time that a tape is played."""
 
-    entries: list[Any]
+    entries: Any
     passes: list[Any]
     params: list[tuple[int, str, str]]
     summed: dict[str, str]
@@ -88,7 +70,7 @@ class Recording:
         self.copies: dict[str, Array] = {}
         self._labels, self._earlier, self._spare = labels, earlier, spare
         self._meters: dict[bool, Meter] = {}
-        self._entries: list[tuple[int, int, int, int]] = []  # label, slot, size, pass
+        self._entries = stdlib_array.array("q")  # in fours: label, slot, size, pass
         self._passes: list[tuple[str, int, int]] = []  # layer if forward, clock's slot, memory
         self._variables: set[str] = set()
         self._summed: dict[str, str] = {}  # parameters with several shares, and the last's layer
@@ -178,9 +160,10 @@ class Recording:
         moments, block.moments = data.moments(block.moments, channels), None
         gain = data.per_channel(step.params[0], "the gain", channels)
         operands = data.tensor(), data.derivative(step.derOutputs[0], data.shape), gain, moments
+        weighted = block._weighted(moments, data.array)  # first, so the tally tells when all ended
         row, result, *sums = as_op("vl_nnbnorm", self._meter(data.on_gpu).bnorm_backward, *operands)
         self._remember(dx := data.like_data(result), row * _DEVICES + data.on_gpu)
-        return [dx], [*sums, block._weighted(moments, data.array)][: len(step.params)]
+        return [dx], [*sums, weighted][: len(step.params)]
 
     def after_backward(self, step: Step) -> None:
         node, layer = step._node, step.layer
@@ -201,13 +184,13 @@ class Recording:
         """The parameters are left out: how they are measured depends on the last evaluation."""
         self._catch_up()
         self._measure_ders()
-        lists = self._entries.copy(), self._passes.copy(), self._late_params
+        lists = self._entries[:], self._passes.copy(), self._late_params
         seen = _Seen(*lists, self._summed, self._live_bytes(), self._fused)
         return [seen, self._meter(True).summary(), self._from_host]
 
     def resume(self, summary: list[Any]) -> None:
         seen, meter, from_host = summary
-        self._entries, self._passes = seen.entries.copy(), seen.passes.copy()
+        self._entries, self._passes = seen.entries[:], seen.passes.copy()
         self._summed, self._memory, self._fused = seen.summed, seen.memory, seen.fused
         self._late_params, params = seen.params, self.evaluation.net.params
         self.params = {name: params[name]._value for _, _, name in seen.params}
@@ -225,10 +208,11 @@ class Recording:
         self._end_pass("")
 
     def note_updates(self, updates: Sequence[Update]) -> None:
-        for layer, name, _, before, after in updates:
-            slot, _ = self._measure_change(after, before, False)
-            self._enter((layer, "update", "update", name), slot + _DEVICES, after.size)
-            self._enter((layer, "update", "updated", name), slot, after.size)
+        measured = self._measure_many([(one.after, one.before, False) for one in updates])
+        for (layer, name, _, _, after), (slot, _) in zip(updates, measured, strict=True):
+            size = after.size
+            self._enter((layer, "update", "update", name), slot + _DEVICES, size)
+            self._enter((layer, "update", "updated", name), slot, size)
         self._end_pass("")
 
     # Measuring
@@ -255,20 +239,22 @@ class Recording:
         gpu = isinstance(array, gpuArray)
         return self._meter(gpu).measure(array) * _DEVICES + gpu
 
-    def _measure_change(self, array: Array, *others: Any) -> tuple[int, Array]:
-        gpu = isinstance(array, gpuArray)
-        row, copy = self._meter(gpu).measure_change(array, *others)
-        return row * _DEVICES + gpu, copy
+    def _measure_many(self, tasks: list[tuple[Any, ...]]) -> list[tuple[int, Array]]:
+        """For each of `Meter.measure_many`'s tasks, its slot and any copy."""
+        results: dict[int, tuple[int, Array]] = {}
+        for gpu in False, True:
+            if own := {k: one for k, one in enumerate(tasks) if (type(one[0]) is gpuArray) == gpu}:
+                measured = self._meter(gpu).measure_many(list(own.values()))
+                slots = ((row * _DEVICES + gpu, copy) for row, copy in measured)
+                results.update(zip(own, slots, strict=True))
+        return [results[k] for k in range(len(tasks))]
 
-    def _enter(self, label: _Label, slot: int, size: int) -> int:
-        self._entries.append((self._labels[label], slot, size, len(self._passes)))
-        return len(self._entries) - 1
+    def _enter(self, label: LabelKey, slot: int, size: int) -> int:
+        """Returns where the slot stands in `_entries`."""
+        self._entries.extend((self._labels[label], slot, size, len(self._passes)))
+        return len(self._entries) - 3
 
-    def _fill_in(self, entry: int, slot: int) -> None:
-        label, _, size, position = self._entries[entry]
-        self._entries[entry] = label, slot, size, position
-
-    def _note(self, label: _Label, value: Any, afresh: bool = False) -> None:
+    def _note(self, label: LabelKey, value: Any, afresh: bool = False) -> None:
         """An array that passes through a layer unchanged is not read again, unless `afresh`."""
         if (array := as_floats(value)) is not None:
             known = self._slot_of(array)
@@ -281,7 +267,7 @@ class Recording:
                 self._known[id(array)].slot = slot
             self._enter(label, slot, array.size)
 
-    def _note_result(self, label: _Label, value: Array, node: Node) -> None:
+    def _note_result(self, label: LabelKey, value: Array, node: Node) -> None:
         """What a convolution gives is left unread, since the next kernel often reads it anyway."""
         if value is not None and self._may_fuse(node, Convolving):
             self._unread[id(value)] = self._enter(label, _UNREAD, value.size), value
@@ -308,28 +294,29 @@ class Recording:
     def _measure_ders(self) -> None:
         late, self._late_ders = self._late_ders, []
         for entry, der in late:
-            self._fill_in(entry, self._measure(der))
+            self._entries[entry] = self._measure(der)
 
     def _measure_late(self) -> None:
         self._measure_ders()
         late, self._late_params = self._late_params, []
-        for entry, layer, name in late:
-            self._fill_in(entry, self._measure_param(layer, name, as_floats(self.params[name])))
+        tasks = [self._task_for(name) for _, _, name in late]
+        measured = self._measure_many(tasks)
+        for (entry, layer, name), task, (slot, copy) in zip(late, tasks, measured, strict=True):
+            self._entries[entry] = slot
+            if copy is not None:
+                self.copies[name] = copy
+            if task[1:] and task[1] is not task[0]:
+                self._enter((layer, "update", "update", name), slot + _DEVICES, task[0].size)
 
-    def _measure_param(self, layer: str, name: str, array: Array) -> int:
-        earlier = self._earlier.get(name)
+    def _task_for(self, param: str) -> tuple[Any, ...]:
+        """A parameter with no earlier self that is to be copied is compared with itself."""
+        array, earlier = as_floats(self.params[param]), self._earlier.get(param)
         comparable = _alike(earlier, array)
-        if self._spare is not None:
-            spare = self._spare.pop(name, None)
-            others = earlier if comparable else array, True, spare if _alike(spare, array) else None
-            slot, self.copies[name] = self._measure_change(array, *others)
-        elif comparable:
-            slot, _ = self._measure_change(array, earlier, False)
-        else:
-            return self._measure(array)
-        if comparable:
-            self._enter((layer, "update", "update", name), slot + _DEVICES, array.size)
-        return slot
+        if self._spare is None:
+            return (array, earlier, False) if comparable else (array,)
+        spare = self._spare.pop(param, None)
+        spare = spare if _alike(spare, array) else None
+        return array, earlier if comparable else array, True, spare
 
     def _catch_up(self, leaving: int = 0) -> None:
         """Measure what was left unread, but for the latest few."""
@@ -339,7 +326,7 @@ class Recording:
 
     def _was_read(self, array: Array, slot: int) -> None:
         if id(array) in self._unread:
-            self._fill_in(self._unread.pop(id(array))[0], slot)
+            self._entries[self._unread.pop(id(array))[0]] = slot
             self._remember(array, slot)
 
     def _slot_of(self, array: Any) -> int | None:

@@ -20,8 +20,8 @@ from vlnn.dagnn.hooks import Batch, Hook, Step, Update
 from vlnn.dagnn.repeats import MOST_TAPES
 from vlnn.debug import catching
 from vlnn.debug.breakpoints import Breakpoint
-from vlnn.debug.readings import ROW
-from vlnn.debug.recording import Labels, Recording
+from vlnn.debug.readings import ROW, Labels
+from vlnn.debug.recording import Recording
 from vlnn.debug.snapshot import Camera, Snapshot
 from vlnn.debug.trace import Trace
 from vlnn.debug.tracefile import TraceWriter
