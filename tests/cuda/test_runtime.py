@@ -241,4 +241,8 @@ def test_compiling_keeps_no_callers_array_alive(dry, tmp_path, monkeypatch):
     monkeypatch.setenv("VLNN_CACHE", str(tmp_path))
     with dry.dry_gpu() as driver:
         vlnn.debug.statistics(empty((4,), np.float32))  # Numba tries and drops overloads in these
-    assert compile_beside_an_array(*driver.launches[0][:2])() is None
+    gc.disable()
+    try:
+        assert compile_beside_an_array(*driver.launches[0][:2])() is None
+    finally:
+        gc.enable()
