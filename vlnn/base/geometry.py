@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 Shape4 = tuple[int, int, int, int]
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 class ConvGeometry(NamedTuple):
     """A convolution from `input_shape` to `output_shape`; a transposed one runs it backward.
 

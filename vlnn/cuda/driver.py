@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from vlnn.cuda.arguments import Signature
     from vlnn.cuda.kernel import Kernel
 
+WAVES = 32  # blocks for each multiprocessor, past which a kernel's threads loop over their items
+
 
 class Limits(NamedTuple):
     name: str

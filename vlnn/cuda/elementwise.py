@@ -10,14 +10,13 @@ from vlnn.cuda.array import empty
 from vlnn.cuda.device import gpu
 from vlnn.cuda.divisors import Divisor, divisor
 from vlnn.cuda.driver import Limits
+from vlnn.cuda.flags import ADDED, BIASED, RECTIFIED, flags_of
 from vlnn.cuda.intrinsics import device_function
 from vlnn.cuda.kernel import Kernel, Packs
 from vlnn.cuda.launch import launch
 from vlnn.cuda.packs.arithmetic import deal, fma, join, like, split, where
 from vlnn.cuda.packs.items import divide, lanes_for, per_item
 
-# Light steps are flags, so that two compiled kernels serve every chain.
-_BIAS, _RESIDUAL, _RELU = 1, 2, 4
 _SHORTEST_STEP = 256
 
 
@@ -56,7 +55,7 @@ def read_moments(moments: Packs, column: int) -> Any:
 
 
 @device_function
-def _rectified(x: Any, value: Any, leak: Any) -> Any:
+def rectified(x: Any, value: Any, leak: Any) -> Any:
     return where(x > 0, value, like(value, 0) if leak == 0 else value * leak)
 
 
@@ -76,27 +75,27 @@ def epilogue_steps(
 ) -> None:
     first, second, column = locate_pair(item, pairs)
     value = join(x[first], x[second])
-    addend = join(residual[first], residual[second]) if steps & _RESIDUAL else like(value, 0)
-    if steps & _BIAS:
+    addend = join(residual[first], residual[second]) if steps & ADDED else like(value, 0)
+    if steps & BIASED:
         value += like(value, bias[column])
     if gain is not None:
         mean, sigma = read_moments(moments, column)
         scale = like(value, gain[column] / sigma)
         value = fma(value - like(value, mean), scale, like(value, offset[column]))
-    if steps & _RESIDUAL:
+    if steps & ADDED:
         value += addend
-    if steps & _RELU:
-        value = _rectified(value, value, leak)
+    if steps & RECTIFIED:
+        value = rectified(value, value, leak)
     y[first], y[second] = split(value, 2)
 
 
 def sum_and_rectify(item: int, steps: int, x: Packs, residual: Packs, leak: Any, y: Packs) -> None:
     """The steps that treat all channels alike."""
     value = x[item]
-    addend = residual[item] if steps & _RESIDUAL else like(value, 0)
-    if steps & _RESIDUAL:
+    addend = residual[item] if steps & ADDED else like(value, 0)
+    if steps & ADDED:
         value += addend
-    y[item] = _rectified(value, value, leak) if steps & _RELU else value
+    y[item] = rectified(value, value, leak) if steps & RECTIFIED else value
 
 
 @functools.lru_cache(maxsize=1024)
@@ -117,15 +116,13 @@ def _alike(lanes: int, threads: int) -> Kernel:
 @per_item(resident=6)
 def relu_gradient(item: int, pairs: Pairs, x: Packs, dy: Packs, leak: Any, dx: Packs) -> None:
     first, second, _ = locate_pair(item, pairs)
-    value = _rectified(join(x[first], x[second]), join(dy[first], dy[second]), leak)
+    value = rectified(join(x[first], x[second]), join(dy[first], dy[second]), leak)
     dx[first], dx[second] = split(value, 2)
 
 
 def apply_epilogue(x: Array, epilogue: Epilogue, out: Array = None) -> Array:
     bias, gain, offset, moments, residual, leak = epilogue
-    steps = (
-        _BIAS * (bias is not None) | _RESIDUAL * (residual is not None) | _RELU * (leak is not None)
-    )
+    steps = flags_of(epilogue)
     y, leak = empty(x.shape, x.dtype) if out is None else out, x.dtype.type(leak or 0)
     residual = x if residual is None else residual
     channels = 0 if bias is None and gain is None else x.shape[-1]

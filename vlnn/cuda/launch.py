@@ -14,14 +14,13 @@ from vlnn.base.site import current
 from vlnn.cuda.alarms import Explain
 from vlnn.cuda.arguments import ArrayToken, expand, flatten
 from vlnn.cuda.device import Gpu, gpu
-from vlnn.cuda.driver import Chain, DriverError, Function, Queued
+from vlnn.cuda.driver import WAVES, Chain, DriverError, Function, Queued
 from vlnn.cuda.faults import GRAPH, MARKER, RING, Launch, Record
 from vlnn.cuda.kernel import Kernel
 from vlnn.cuda.paranoia import check_bands_after, check_bands_before
 from vlnn.cuda.storage import Strided
 
 _BREADCRUMB = (ArrayToken(np.dtype(np.int64), None, True), int)
-_WAVES = 32  # blocks for each multiprocessor, past which threads loop over the items
 
 
 class Listener(Protocol):
@@ -143,7 +142,7 @@ def run(kernel: Callable[..., None], count: int, *args: Any, cost: int = 1) -> N
     if count:
         limits = gpu().limits
         threads = limits.preferred_threads
-        most = limits.multiprocessors * _WAVES if limits.capability[0] else 1
+        most = limits.multiprocessors * WAVES if limits.capability[0] else 1
         launch(_over_items(kernel, threads), min(-(-count // threads), most), int(count), *args)
 
 

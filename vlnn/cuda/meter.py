@@ -14,6 +14,7 @@ from vlnn.cuda.array import contiguous, empty, from_host, gather
 from vlnn.cuda.array.layout import has_no_gaps
 from vlnn.cuda.bnorm import channel_gradients
 from vlnn.cuda.device import gpu
+from vlnn.cuda.flags import NORMALISED, RECTIFIED, flags_of
 from vlnn.cuda.launch import launch
 from vlnn.cuda.noting import afresh
 from vlnn.cuda.packs.items import Launcher, lanes_for
@@ -91,12 +92,10 @@ class GpuMeter:
 
     def apply_epilogue(self, x: Array, epilogue: Epilogue) -> tuple[int, Array]:
         _, gain, offset, moments, residual, leak = epilogue
-        steps = layers.NORMALISE * (gain is not None) | layers.ADD * (residual is not None)
-        steps |= layers.RECTIFY * (leak is not None)
-        return self._chain(steps, x, (gain, offset, moments), residual, leak or 0)
+        return self._chain(flags_of(epilogue), x, (gain, offset, moments), residual, leak or 0)
 
     def relu_backward(self, x: Array, dy: Array, leak: float) -> tuple[int, Array]:
-        return self._chain(layers.RECTIFY | layers.GATE, dy, (), x, leak)
+        return self._chain(RECTIFIED | layers.GATE, dy, (), x, leak)
 
     def bnorm_backward(
         self, x: Array, dy: Array, gain: Array, moments: Array
@@ -142,7 +141,7 @@ class GpuMeter:
         self, steps: int, x: Array, per_channel: tuple[Array, ...], other: Array, leak: float
     ) -> tuple[int, Array]:
         """Operands that the steps do not read are stood in for by `x`, so one kernel serves all."""
-        normalises = steps & layers.NORMALISE
+        normalises = steps & NORMALISED
         build = layers.chain(steps), layers.resident_for(steps), layers.stages_of(steps)
         operands = *(per_channel if normalises else (x, x, x)), x if other is None else other
         channels = x.shape[-1] if normalises else None

@@ -7,7 +7,8 @@ from vlnn.cuda.arguments import Prepared
 from vlnn.cuda.bnorm import gradient_factors, through_moments
 from vlnn.cuda.divisors import Divisor, divisor
 from vlnn.cuda.driver import Limits
-from vlnn.cuda.elementwise import read_moments
+from vlnn.cuda.elementwise import read_moments, rectified
+from vlnn.cuda.flags import ADDED, NORMALISED, RECTIFIED
 from vlnn.cuda.intrinsics import cuda, device_function
 from vlnn.cuda.kernel import Packs, Pointer
 from vlnn.cuda.packs.arithmetic import (
@@ -17,7 +18,6 @@ from vlnn.cuda.packs.arithmetic import (
     pick,
     read_run,
     split,
-    where,
 )
 from vlnn.cuda.packs.items import Launcher, divide, keep_rolled, narrow, per_item, unrolled
 from vlnn.cuda.packs.teams import (
@@ -26,7 +26,7 @@ from vlnn.cuda.packs.teams import (
 )
 from vlnn.cuda.tally import blank_tally, block_of, noted, publish_one, publisher
 
-NORMALISE, ADD, RECTIFY, GATE = 1, 2, 4, 8
+GATE = 2 * RECTIFIED  # one more flag
 
 _LEAST_PACKS = 4  # for each thread, before another block is worth its tallies
 # Long-lived blocks drift apart, and leave memory idle at the end. So a large tensor gets waves.
@@ -70,7 +70,7 @@ def stages_of(steps: int) -> int:
 
 
 def resident_for(steps: int) -> int:
-    return 3 if steps & NORMALISE or stages_of(steps) > 2 else 4
+    return 3 if steps & NORMALISED or stages_of(steps) > 2 else 4
 
 
 @functools.cache
@@ -80,13 +80,13 @@ def chain(steps: int) -> Launcher:
     `other` is the residual; or under GATE, which makes this a ReLU's backward pass, its input. It
     is built for each set of steps, since every tally takes seven registers.
     """
-    stages, depth = stages_of(steps), 2 if steps & (ADD | GATE) else 4  # four loads in flight
+    stages, depth = stages_of(steps), 2 if steps & (ADDED | GATE) else 4  # four loads in flight
     publish = publisher(stages)
 
     @device_function
     def load(x: Packs, other: Packs, first: int, step: int, count: int) -> Any:
         values = others = read_run(advance(x, first), depth, step, 0, count, 0)
-        if steps & (ADD | GATE):
+        if steps & (ADDED | GATE):
             others = read_run(advance(other, first), depth, step, 0, count, 0)
         return split(values, depth), split(others, depth)
 
@@ -97,15 +97,14 @@ def chain(steps: int) -> Launcher:
             return own
         value, other = pick(values, k), pick(others, k)
         own = _noted_in_turn(own, value, infinity)
-        if steps & NORMALISE:
+        if steps & NORMALISED:
             value = fma(value - mean, scale, shift)
             own = _noted_in_turn(own, value, infinity)
-        if steps & ADD:
+        if steps & ADDED:
             value = value + other
             own = _noted_in_turn(own, value, infinity)
-        if steps & RECTIFY:
-            signs = other if steps & GATE else value
-            value = where(signs > 0, value, like(value, 0) if leak == 0 else value * leak)
+        if steps & RECTIFIED:
+            value = rectified(other if steps & GATE else value, value, leak)
             own = _noted_in_turn(own, value, infinity)
         y[k * step] = value
         return own
@@ -129,7 +128,7 @@ def chain(steps: int) -> Launcher:
         step = narrow(sections.step.value)
         loaded = load(x, other, first, step, count)
         mean = scale = shift = like(x, 0)
-        if steps & NORMALISE:
+        if steps & NORMALISED:
             mean, sigma = read_moments(moments, column)
             scale, shift = gain[column] / sigma, offset[column]
         blank = blank_tally(infinity)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vlnn.base.geometry import ConvGeometry
+from vlnn.base.geometry import ConvGeometry, ceil_div
 from vlnn.cpu.conv.tiles import REGISTER_BYTES, TILE_BYTES, TILE_ROWS
 from vlnn.cpu.simd import LANES, inlined
 
@@ -86,10 +86,6 @@ class GradientBlocks(NamedTuple):
     rows: int
     columns: int
     parts: int  # of the pixels, each summed into its own copy of the gradient
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _even_share(total: int, most: int, multiple: int) -> int:

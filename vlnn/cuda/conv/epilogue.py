@@ -1,7 +1,4 @@
-"""An `Epilogue` as the convolution kernels take it: flags in the place of None.
-
-One compiled kernel then serves every combination of steps.
-"""
+"""An `Epilogue` as the convolution kernels take it."""
 
 import functools
 from typing import Any, NamedTuple
@@ -11,10 +8,9 @@ import numpy as np
 from vlnn.base.backend import Array
 from vlnn.base.geometry import Epilogue
 from vlnn.cuda.arguments import Prepared
+from vlnn.cuda.flags import ADDED, BIASED, NORMALISED, RECTIFIED, flags_of
 from vlnn.cuda.intrinsics import cuda, device_function
 from vlnn.cuda.storage import Strided
-
-BIASED, NORMALISED, ADDED, RECTIFIED = 1, 2, 4, 8
 
 
 class Steps(NamedTuple):
@@ -38,9 +34,7 @@ def _absent(dtype: np.dtype) -> tuple[Strided, Prepared]:
 def steps_for(epilogue: Epilogue, out: Array) -> Steps | Prepared:
     null, nothing = _absent(out.dtype)
     bias, gain, offset, moments, residual, leak = epilogue
-    flags = BIASED * (bias is not None) + NORMALISED * (moments is not None)
-    flags += ADDED * (residual is not None) + RECTIFIED * (leak is not None)
-    if not flags:
+    if not (flags := flags_of(epilogue)):
         return nothing
     arrays = [null if array is None else array for array in (bias, gain, offset, moments, residual)]
     return Steps(flags, out.shape[-1], out.dtype.type(leak or 0), *arrays)

@@ -7,7 +7,7 @@ import numpy as np
 from vlnn.cuda.conv import access
 from vlnn.cuda.conv.addressing import divide_short, inside, locate_short
 from vlnn.cuda.conv.contraction import Contraction, View
-from vlnn.cuda.conv.epilogue import BIASED, NORMALISED, coefficients
+from vlnn.cuda.conv.epilogue import coefficients
 from vlnn.cuda.conv.halves import (
     SCALED_MAGNITUDE,
     larger_across_lanes,
@@ -17,6 +17,7 @@ from vlnn.cuda.conv.halves import (
 )
 from vlnn.cuda.conv.layout import COLUMN_BYTES, POINT_BYTES, TENSOR_DEPTH, Share
 from vlnn.cuda.divisors import Divisor
+from vlnn.cuda.flags import BIASED, NORMALISED
 from vlnn.cuda.intrinsics import cuda, device_function
 from vlnn.cuda.kernel import Kernel, Pointer, kernel, specialised
 

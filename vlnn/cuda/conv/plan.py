@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from vlnn.base.errors import ArgumentError, suggest
-from vlnn.base.geometry import ConvGeometry
+from vlnn.base.geometry import ConvGeometry, ceil_div
 from vlnn.base.settings import settings
 from vlnn.cuda.conv.contraction import Contraction, Direction, blocked_contractions, contractions
 from vlnn.cuda.conv.layout import (
@@ -76,10 +76,6 @@ class Plan(NamedTuple):
     @property
     def scratch_bytes(self) -> int:
         return self.packed_bytes + self.partial_bytes
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def tensor_method(limits: Limits) -> str | None:

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlnn.base.geometry import ceil_div
 from vlnn.cuda.arguments import Prepared
 from vlnn.cuda.conv import portable
 from vlnn.cuda.conv.contraction import Contraction, dense_view
 from vlnn.cuda.conv.layout import PackedTile, Share, gather_for, store_for, taps_of, tensor_steps
-from vlnn.cuda.conv.plan import Plan, Target, ceil_div, packed_tile
+from vlnn.cuda.conv.plan import Plan, Target, packed_tile
 from vlnn.cuda.divisors import divisor
+from vlnn.cuda.driver import WAVES
 from vlnn.cuda.kernel import Kernel
-
-_WAVES = 32  # blocks for each multiprocessor, past which the portable kernels loop
 
 
 class Call(NamedTuple):
@@ -91,7 +91,7 @@ def _tensor_calls(
 
 
 def _blocks(items: int, each: int, target: Target) -> int:
-    return min(ceil_div(items, each), _WAVES * target.limits.multiprocessors)
+    return min(ceil_div(items, each), WAVES * target.limits.multiprocessors)
 
 
 def _portable_calls(

@@ -6,8 +6,9 @@ import numpy as np
 
 from vlnn.cuda.conv import access
 from vlnn.cuda.conv.contraction import View
-from vlnn.cuda.conv.epilogue import ADDED, BIASED, NORMALISED, RECTIFIED, rectify
+from vlnn.cuda.conv.epilogue import rectify
 from vlnn.cuda.conv.layout import POINT_BYTES, Access, PackedTile
+from vlnn.cuda.flags import ADDED, BIASED, NORMALISED, RECTIFIED
 from vlnn.cuda.intrinsics import cuda, device_function, ptx
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from vlnn.cuda.conv import access, engines, fragments, stores
 from vlnn.cuda.conv.addressing import assign_short, steps_of
 from vlnn.cuda.conv.contraction import Contraction, View
-from vlnn.cuda.conv.epilogue import ADDED
 from vlnn.cuda.conv.layout import Access, PackedTile, Scaling, Share
+from vlnn.cuda.flags import ADDED
 from vlnn.cuda.intrinsics import cuda, device_function
 from vlnn.cuda.kernel import Kernel, Pointer, kernel, specialised
 from vlnn.cuda.packs.items import narrow
