@@ -58,6 +58,6 @@ def test_a_row_that_raises_does_not_end_the_run(benchmark, monkeypatch):
 def test_the_rival_computes_the_same_network(benchmark, monkeypatch, name, image):
     small = networks.NETWORKS[name]._replace(image=image, cpu_batch=1)
     monkeypatch.setitem(networks.NETWORKS, name, small)
-    monkeypatch.setattr(command.Bench, "time", lambda self, calls, between: dict.fromkeys(calls, 1))
+    monkeypatch.setattr(command.Bench, "time", lambda self, calls, *_: dict.fromkeys(calls, 1))
     code, rows = benchmark("inference", "training", "--only", name)
     assert (code, len(rows)) == (0, 2)
