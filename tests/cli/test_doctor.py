@@ -36,7 +36,9 @@ def test_it_says_when_the_cache_cannot_be_written(cli, monkeypatch, tmp_path):
 
 
 def test_it_names_what_is_missing(cli, monkeypatch, tmp_path):
-    monkeypatch.setattr(doctor, "_version", lambda name: None if name == "onnxruntime" else "1")
+    monkeypatch.setattr(
+        doctor, "installed_version", lambda name: None if name == "onnxruntime" else "1"
+    )
     monkeypatch.setenv("PATH", str(tmp_path))
     report = cli("doctor", "--no-test").out
     assert 'onnx 1, onnxruntime missing (to add it: pip install ".[onnx]")' in report

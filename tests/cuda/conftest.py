@@ -18,3 +18,9 @@ def dry():
     from tests.cuda import dry
 
     return dry
+
+
+@pytest.fixture
+def dry_h100(dry):
+    with dry.dry_gpu() as driver:
+        yield driver

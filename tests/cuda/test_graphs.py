@@ -96,12 +96,6 @@ def test_a_precious_variable_is_among_the_results(any_gpu):
     np.testing.assert_array_equal(vlnn.gather(net.vars["b"].value), vlnn.gather(want))
 
 
-@pytest.fixture
-def dry_h100(dry):
-    with dry.dry_gpu():
-        yield
-
-
 def test_a_graph_holds_no_memory_between_runs(dry_h100):
     net, (x,) = residual_net(), images(1)
     held = []

@@ -35,12 +35,6 @@ def played(monkeypatch):
     return iterations
 
 
-@pytest.fixture
-def dry_h100(dry):
-    with dry.dry_gpu() as driver:
-        yield driver
-
-
 def with_and_without_tapes(compute):
     found = compute()
     with vlnn.configure(checks="sync"):

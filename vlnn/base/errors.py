@@ -36,7 +36,7 @@ class Error(Exception):
             known = [self.direction, self.iteration and f"iteration {self.iteration}"]
             text = ", ".join([f"layer {self.layer!r}", *(str(k) for k in known if k)]) + f": {text}"
         if self.capture is not None:
-            text += f"\nTo see it again: vlnn replay {shlex.quote(str(self.capture))}"
+            text += f"\n{replay_hint(self.capture)}"
         return text
 
 
@@ -134,6 +134,10 @@ def warn(message: str) -> None:
     current.effects += 1
     where = f"layer {current.site.layer!r}: " if current.site else ""
     warnings.warn(where + message, VlnnWarning, stacklevel=2)
+
+
+def replay_hint(capture: object) -> str:
+    return f"To see it again: vlnn replay {shlex.quote(str(capture))}"
 
 
 def listed(items: Iterable[str], most: int = 20) -> str:

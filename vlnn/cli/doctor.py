@@ -8,7 +8,6 @@ import dataclasses
 import os
 import platform
 import shutil
-from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from vlnn.base.cache import cache_folder
 from vlnn.base.errors import GpuUnavailableError
 from vlnn.base.settings import configure, format_bytes, settings
-from vlnn.base.version import VERSION
+from vlnn.base.version import VERSION, installed_version
 from vlnn.cli.terminal import FAILURE, SUCCESS, say_fields, say_json
 from vlnn.cuda.array import gather, gpuArray
 from vlnn.cuda.device import gpu_memory, gpuDevice
@@ -35,13 +34,6 @@ _TOLERANCE = 1e-5
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-test", action="store_true", help="leave out the self-test")
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _describe_cpu() -> dict[str, Any]:
@@ -120,7 +112,7 @@ def _examine(test: bool) -> dict[str, Any]:
     packages = [*_PACKAGES, *(package for extra in _EXTRAS.values() for package in extra)]
     report = {
         "versions": {"vlnn": VERSION, "python": platform.python_version()}
-        | {package: _version(package) for package in packages},
+        | {package: installed_version(package) for package in packages},
         "system": platform.platform(),
         "dot": shutil.which("dot"),
         "cpu": _describe_cpu(),

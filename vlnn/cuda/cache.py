@@ -9,10 +9,10 @@ import itertools
 import logging
 import sys
 from collections.abc import Iterator
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from vlnn.base.cache import cache_folder, ctrl_c_postponed, read_entry, write_entry
+from vlnn.base.version import installed_version
 from vlnn.cuda.arguments import Signature
 from vlnn.cuda.kernel import Kernel
 
@@ -21,17 +21,10 @@ _COMPILERS = ("numba", "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink")
 _compilations = itertools.count(1)
 
 
-def _version_of(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:  # NVIDIA's may come from a toolkit instead
-        return None
-
-
 @functools.cache
 def _toolchain_digest() -> bytes:
     """Of the compiler, and of all the source that a kernel may call."""
-    digest = hashlib.sha256(repr([_version_of(name) for name in _COMPILERS]).encode())
+    digest = hashlib.sha256(repr([installed_version(name) for name in _COMPILERS]).encode())
     for folder in ("base", "kernels", "cuda"):
         for path in sorted((_PACKAGE / folder).rglob("*.py")):
             digest.update(path.read_bytes())

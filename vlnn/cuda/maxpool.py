@@ -19,6 +19,7 @@ from vlnn.cuda.packs.arithmetic import advance, fmax, invert, join, like, split,
 from vlnn.cuda.packs.items import (
     Grid,
     Launcher,
+    Plan,
     below,
     grid,
     keep_rolled,
@@ -28,8 +29,6 @@ from vlnn.cuda.packs.items import (
     per_item,
 )
 from vlnn.cuda.packs.teams import resident_threads
-
-Plan = tuple[Launcher, int, int, Prepared]
 
 
 class Strips(NamedTuple):

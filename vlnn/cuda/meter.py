@@ -177,17 +177,17 @@ class GpuMeter:
             self._launch(self._queues.pop(kind))
         return row
 
-    def _blocks(self, size: int, resident: int) -> int:
+    def _blocks(self, size: int) -> int:
         wanted = -(-size // (tally.BURST * self._threads))
-        return min(wanted, self._device.limits.multiprocessors * resident)
+        return min(wanted, self._device.limits.multiprocessors * tally.RESIDENT)
 
     def _launch_alone(self, row: int, size: int, arrays: tuple[Array, ...]) -> None:
-        blocks = self._blocks(size, tally.RESIDENT)
+        blocks = self._blocks(size)
         self._start(tally.tally_arrays, (blocks,), (size,), self._reserve([row], [blocks]), arrays)
 
     def _launch(self, tasks: list[_Task]) -> None:
         rows = [row for row, _, _ in tasks]
-        blocks = [self._blocks(size, tally.RESIDENT) for _, size, _ in tasks]
+        blocks = [self._blocks(size) for _, size, _ in tasks]
         padding = _BATCH - len(tasks)  # each length of tuple would be another compiled kernel
         ends = tuple(itertools.accumulate(blocks + [0] * padding))
         _, sizes, operands = zip(*tasks, *[tasks[0]] * padding, strict=True)

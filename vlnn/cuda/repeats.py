@@ -38,7 +38,7 @@ def outline(values: Iterable[Any], arrays: list[Any]) -> tuple[Any, ...] | None:
 
 
 class Repeats:
-    """For each of the `most` latest computations: its count of runs, its tape, or None."""
+    """For each computation: its count of runs, its tape, or None. Past `most`, it starts anew."""
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -54,10 +54,11 @@ class Repeats:
     ) -> Any:
         """What `compute` returns. With the settings, `key` must tell all that it depends on.
 
-        See `note` for the rest. `graphed` suits inputs that mostly stay where they are.
+        A `key` of None gets no tape. See `note` for the rest. `graphed` suits inputs that mostly
+        stay where they are.
         """
         now = settings()
-        if now.checks != "launch" or not is_undisturbed():
+        if key is None or now.checks != "launch" or not is_undisturbed():
             return compute()
         key = key, now, forced_method(), gpu().token
         known = self._known.get(key, 0)

@@ -38,6 +38,7 @@ from vlnn.cuda.packs.arithmetic import (
 from vlnn.cuda.packs.items import (
     Grid,
     Launcher,
+    Plan,
     below,
     divide,
     grid,
@@ -49,8 +50,6 @@ from vlnn.cuda.packs.items import (
     unrolled,
 )
 from vlnn.cuda.packs.teams import BLOCK
-
-Plan = tuple[Launcher, int, int, Prepared]
 
 _WIDEST = 7  # of windows and strides
 _BAND = 7  # rows of pixels for each thread, in the derivative of a maximum

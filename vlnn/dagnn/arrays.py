@@ -51,7 +51,7 @@ def device_of(value: Any) -> str:
 
 def spec_of(value: Any) -> Spec | None:
     if isinstance(value, np.ndarray | gpuArray | Freed | np.generic):
-        return Spec(value.shape, value.dtype, "gpu" if on_gpu(value) else "cpu")
+        return Spec(value.shape, value.dtype, device_of(value))
     return Spec((), None, None) if isinstance(value, numbers.Number) else None
 
 

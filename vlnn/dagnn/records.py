@@ -146,7 +146,7 @@ class Parameter(Record):
     def _update(self, value: Array) -> None:
         """Assign an array of the same shape, type and device, which need not be looked at."""
         self._value = value
-        self._misordered = type(value) is np.ndarray and _is_misordered(value)
+        self._misordered = _is_misordered(value)
 
     def _reorder(self) -> None:
         """Put the value in that order for good, unless someone could still edit it in place."""

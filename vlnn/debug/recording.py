@@ -259,10 +259,10 @@ class Recording:
         if (array := as_floats(value)) is not None:
             known = self._slot_of(array)
             slot = self._measure(array) if known is None or afresh else known
-            if known is None and self._on_gpu and not on_gpu(array):
-                self._from_host.append(value)
             if known is None:
                 self._remember(array, slot)
+                if self._on_gpu and not on_gpu(array):
+                    self._from_host.append(value)
             elif afresh:
                 self._known[id(array)].slot = slot
             self._enter(label, slot, array.size)

@@ -2,7 +2,6 @@
 
 import bdb
 import contextlib
-import shlex
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,15 @@ from pathlib import Path
 import numpy as np
 
 from vlnn.base.backend import Array
-from vlnn.base.errors import Error, LabelError, LaunchError, NonFiniteError, OutOfMemoryError, warn
+from vlnn.base.errors import (
+    Error,
+    LabelError,
+    LaunchError,
+    NonFiniteError,
+    OutOfMemoryError,
+    replay_hint,
+    warn,
+)
 from vlnn.base.site import current
 from vlnn.cuda.noting import afresh
 from vlnn.cuda.repeats import Repeats
@@ -267,4 +274,4 @@ class Watcher(Hook):
         self.captured.append(path)
         vars(error)["capture"] = path
         if not isinstance(error, Error):
-            error.add_note(f"To see it again: vlnn replay {shlex.quote(str(path))}")
+            error.add_note(replay_hint(path))

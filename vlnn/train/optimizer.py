@@ -61,13 +61,17 @@ class Optimizer:
         def compute() -> list[tuple[Array, Any]]:
             return [self._step(param, divisor) for param in params]
 
-        inputs: list[Array] = []
-        key = outline([self.learning_rate, self.weight_decay, *self.options.values()], inputs)
+        if (
+            not isinstance(self.solver, KernelSolver)
+            or not params
+            or not arrays.on_gpu(params[0].value)
+        ):
+            return compute()
+        knobs = self.solver.name, divisor, self.learning_rate, self.weight_decay
         operands = [(p.value, p.der, self.states.get(p.name, 0), *_traits(p)[1:]) for p in params]
-        forms = outline(operands, inputs)
-        if isinstance(self.solver, KernelSolver) and key and forms and inputs:
-            return self._repeats.run((self.solver, key, forms, divisor), inputs, compute)
-        return compute()
+        inputs: list[Array] = []
+        key = outline([knobs, list(self.options.values()), operands], inputs)
+        return self._repeats.run(key, inputs, compute)
 
     def _step(self, param: Parameter, divisor: int) -> tuple[Array, Any]:
         state = self.states.get(param.name, 0)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlnn.cuda.arguments import Prepared
 from vlnn.cuda.device import gpu
 from vlnn.cuda.divisors import Divisor, divisor
 from vlnn.cuda.intrinsics import SIMULATED, device_function, high_product, ptx
@@ -16,6 +17,7 @@ PACK_BYTES = 16
 _BOARD_BYTES = 32  # for each thread: four lanes, widened to 64 bits
 
 Launcher = Callable[..., None]
+Plan = tuple[Launcher, int, int, Prepared]  # with its lanes, its items and its first argument
 
 keep_rolled = ptx(r".pragma \22nounroll\22;", twin=lambda: None)
 """Opens a loop that already has its loads in flight, and would only lose registers by unrolling."""
