@@ -1,12 +1,9 @@
 """The networks' distinct convolutions, and three large ones that have broken other libraries."""
 
-import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
-from unittest import mock
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +14,7 @@ from benchmarks.bench import Bench, Call, Figure, Row, relative_error
 from benchmarks.networks import NETWORKS
 from benchmarks.rival import LAYOUTS, flat
 from vlnn import dagnn
+from vlnn.cuda.conv.forcing import forced_method, forcing
 
 _TOLERANCE = {"float32": 1e-6, "tf32": 2e-3}
 
@@ -99,10 +97,6 @@ def _rivals(shape: Shape, *tensors: Tensor) -> tuple[dict[str, Call], dict[str, 
     return forward, backward
 
 
-def _forcing(method: str | None) -> AbstractContextManager[Any]:
-    return mock.patch.dict(os.environ, {"VLNN_CONVOLUTION": method} if method else {})
-
-
 def _measure(bench: Bench, shape: Shape) -> Iterator[Figure]:
     """On Hopper, the path of other GPUs is forced and measured too."""
     x, filters = bench.random(*shape.data), bench.random(*shape.filters)
@@ -111,7 +105,7 @@ def _measure(bench: Bench, shape: Shape) -> Iterator[Figure]:
     dy = bench.random(*forward().shape)
     backward = partial(forward, bench.to_vlnn(dy), noDerBiases=True)
     hopper = bench.on_gpu and vlnn.gpuDevice().capability == (9, 0)
-    methods = [None, "mma"] if hopper else [None]
+    methods = [forced_method(), "mma"] if hopper else [forced_method()]
 
     torch.backends.cudnn.benchmark = False  # the reference runs once
     exact = x.double(), filters.double()
@@ -119,7 +113,7 @@ def _measure(bench: Bench, shape: Shape) -> Iterator[Figure]:
     torch.backends.cudnn.benchmark = True
     errors = {}
     for method in methods:
-        with _forcing(method):
+        with forcing(method):
             pairs = zip([forward(), *backward()[:2]], wanted, strict=True)
         each = [relative_error([bench.to_torch(got)], [want]) for got, want in pairs]
         errors[method] = each[0], float(np.max(each[1:]))
@@ -131,7 +125,7 @@ def _measure(bench: Bench, shape: Shape) -> Iterator[Figure]:
     operations = 2 * dy.numel() * filters[0].numel()
     for position, (what, ours, rivals) in enumerate(passes):
         for method in methods:
-            with _forcing(method):
+            with forcing(method):
                 figure = bench.race(f"{what}, {method}" if method else what, ours, rivals)
             note = f"{figure.note}; {(position + 1) * operations / figure.ours / 1e6:,.0f} GFLOP/s"
             error, tolerance = errors[method][position], _TOLERANCE[bench.precision]

@@ -15,7 +15,8 @@ from vlnn import dagnn
 from vlnn.cuda import device
 from vlnn.cuda.arguments import word_of
 from vlnn.cuda.array import empty
-from vlnn.cuda.noting import note
+from vlnn.cuda.noting import afresh, note
+from vlnn.cuda.reuse import handing_on
 from vlnn.cuda.tape import Tape
 from vlnn.debug import Debugger
 
@@ -106,6 +107,61 @@ def test_memory_that_is_neither_given_nor_returned_spoils_a_tape(dry_h100):
     assert note(lambda: x + 1, [x])[1] is not None
     assert note(lambda: x + other, [x])[1] is None
     assert note(lambda: kept.append(x + 1), [x])[1] is None
+
+
+def replayed(compute, x):
+    """What a thrifty tape gives, how many buffers it takes, and its peak beside the plain one's."""
+    tape, pool, peaks = note(lambda: compute(x), [x])[1], device.gpu().pool, []
+    for one in tape, handing_on(tape):
+        result = None
+        vlnn.gpu_memory(reset_peak=True)
+        before, result = pool.count, one.play([x])
+        buffers = pool.count - before
+        peaks.append(vlnn.gpu_memory().peak)
+    assert peaks[0] == peaks[1]
+    return result, buffers
+
+
+def test_a_tape_reuses_its_spent_buffers(any_gpu):
+    def compute(x):
+        for _ in range(6):
+            x = x * 2
+        return x
+
+    result, buffers = replayed(compute, GPU.put(data := random(16)))
+    np.testing.assert_array_equal(host(result), data * 64)
+    assert buffers == 2
+
+
+def test_no_buffer_is_kept_across_the_peak(dry_h100):
+    def compute(x):
+        small = (x + 1)[:4] + 1
+        small = (small[:, None] + x)[0, :4] + 1
+        return small[0] + x
+
+    assert replayed(compute, empty((256,), np.float32))[1] == 5
+
+
+def test_a_buffer_that_a_call_has_seen_is_not_reused(any_gpu):
+    held = []
+
+    def compute(x):
+        afresh(held.append, x * 2)
+        for _ in range(3):
+            x = x + 1
+        return afresh(lambda last: held.pop() + last, x)
+
+    result, _ = replayed(compute, GPU.put(data := random(16)))
+    np.testing.assert_allclose(host(result), data * 3 + 3, rtol=1e-6)
+
+
+def test_a_reused_buffer_is_put_down_to_its_latest_holder(dry_h100):
+    x = empty((1 << 20,), np.float32)
+    tape = note(lambda: vlnn.vl_nnsigmoid(vlnn.vl_nnrelu(vlnn.vl_nnrelu(x))), [x])[1]
+    result = handing_on(tape).play([x])
+    with pytest.raises(vlnn.OutOfMemoryError) as caught:
+        empty((1 << 40,), np.float32)
+    assert ("results of vl_nnsigmoid", result.nbytes) in caught.value.holders
 
 
 def test_a_word_is_found_among_the_packed_parameters():

@@ -3,7 +3,6 @@
 compute-sanitizer --tool memcheck python -m tests.cuda.workload [PART ...]
 """
 
-import os
 import sys
 from unittest import mock
 
@@ -14,7 +13,7 @@ from tests.cuda.conv.cases import CASES
 from vlnn import dagnn, solver
 from vlnn.base.geometry import NO_EPILOGUE, Epilogue
 from vlnn.cuda import backend
-from vlnn.cuda.conv.plan import METHODS
+from vlnn.cuda.conv.forcing import METHODS, forcing
 from vlnn.ops import sums
 from vlnn.ops.bnorm import check_sigmas
 from vlnn.ops.parallel import sum_to
@@ -130,9 +129,9 @@ def networks(dtype):
 def convolutions(dtype):
     names = "odd everywhere", "groups", "three channels", "depthwise", "fully connected"
     names += ("one step in each of many items",)
-    for method in ("", *METHODS) if dtype == np.float32 else ("",):
-        with mock.patch.dict(os.environ, VLNN_CONVOLUTION=method):
-            for g in map(CASES.get, names if method == "" else names[:2]):
+    for method in (None, *METHODS) if dtype == np.float32 else (None,):
+        with forcing(method):
+            for g in map(CASES.get, names[:2] if method else names):
                 shapes = g.input_shape, g.filter_shape
                 x, f = (random(dtype, np.prod(shape)).reshape(shape) for shape in shapes)
                 y = backend.conv_forward(g, x, f, NO_EPILOGUE)

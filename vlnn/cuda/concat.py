@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlnn.base.backend import Array
+from vlnn.base.geometry import ceil_div
 from vlnn.cuda.arguments import Prepared
 from vlnn.cuda.divisors import Divisor, divisor
 from vlnn.cuda.kernel import Packs
@@ -57,7 +58,7 @@ def _plan(shapes: tuple[tuple[int, ...], ...], axis: int, dtype: np.dtype) -> li
     for first in range(0, len(shapes), _GROUP):
         group, span = slice(first, first + _GROUP), starts[first + _GROUP] - starts[first]
         slabs = Slabs(rows, starts[-1], divisor(span), tuple(starts[group]), tuple(widths[group]))
-        launches.append((group, lanes, -(-rows // 2) * span, Prepared(slabs)))
+        launches.append((group, lanes, ceil_div(rows, 2) * span, Prepared(slabs)))
     return launches
 
 

@@ -41,10 +41,11 @@ class Gpu:
     def allocate(self, size: int) -> Buffer:
         if self.loans.ended or self.loans.waiting:
             self.settle_loans()
+        now = settings()
         try:
-            if settings().checks == "paranoid":
-                return self.pool.allocate_guarded(size)
-            return self.pool.allocate(size)
+            if now.checks == "paranoid":
+                return self.pool.allocate_guarded(size, now.memory)
+            return self.pool.allocate(size, now.memory)
         except DriverError as failure:
             raise self.history.explain(failure) from None
 

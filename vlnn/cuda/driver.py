@@ -47,6 +47,10 @@ class Queued(NamedTuple):
     values: list[Any]
 
 
+Reference = tuple[int, int, int]
+"""A launch's value of 64 bits, by position, as one of some other values plus an offset."""
+
+
 class Chain(Protocol):
     """Launches that are queued with one call."""
 
@@ -69,11 +73,11 @@ class LaunchList:
             function(blocks, values)
 
 
-def narrowed(queued: Queued, positions: Sequence[int]) -> Function:
+def narrowed(queued: Queued, references: Sequence[Reference]) -> Function:
     """`Driver.narrow` for devices where it saves nothing."""
 
     def queue(blocks: int, values: Sequence[Any]) -> None:
-        changed = dict(zip(positions, values, strict=True))
+        changed = {position: values[k] + offset for position, k, offset in references}
         queued.function(blocks, [changed.get(k, one) for k, one in enumerate(queued.values)])
 
     return queue
@@ -129,8 +133,8 @@ class Driver(Protocol):
 
     def load(self, kernel: "Kernel", signature: "Signature") -> Function: ...
 
-    def narrow(self, queued: Queued, positions: Sequence[int]) -> Function:
-        """The launch as a function of just these values, which are numbers of 64 bits."""
+    def narrow(self, queued: Queued, references: Sequence[Reference]) -> Function:
+        """The launch as a function of those other values, with all else as it is."""
 
     def chain(self, launches: Sequence[Queued]) -> Chain: ...
 

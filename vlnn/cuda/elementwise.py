@@ -4,7 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 from vlnn.base.backend import Array
-from vlnn.base.geometry import Epilogue
+from vlnn.base.geometry import Epilogue, ceil_div
 from vlnn.cuda.arguments import Prepared
 from vlnn.cuda.array import empty
 from vlnn.cuda.device import gpu
@@ -33,7 +33,7 @@ def plan_pairs(size: int, channels: int, dtype: Any) -> tuple[int, int, Prepared
     """The lanes, the items and the `Pairs`. No `channels` means that all are treated alike."""
     lanes = lanes_for(channels or size, dtype)
     packs, width = size // lanes, channels // lanes or 1
-    step = -(-_SHORTEST_STEP // width) * width
+    step = ceil_div(_SHORTEST_STEP, width) * width
     whole, rest = divmod(packs, 2 * step)
     pairs = Pairs(packs, divisor(step), divisor(width))
     return lanes, whole * step + min(rest, step), Prepared(pairs)
@@ -104,7 +104,7 @@ def _plan_alike(limits: Limits, size: int, dtype: Any) -> tuple[Kernel, int, int
     lanes, threads = lanes_for(size, dtype), 4 * limits.preferred_threads
     if lanes == 1:  # too few bytes would be in flight
         return None
-    blocks = -(-size // (lanes * threads)) if limits.capability[0] else 1
+    blocks = ceil_div(size, lanes * threads) if limits.capability[0] else 1
     return _alike(lanes, threads), blocks, size // lanes
 
 

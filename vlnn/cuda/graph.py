@@ -4,39 +4,33 @@ A graph holds no memory between runs. Each run allocates its results and one are
 temporary, and corrects the launches whose addresses have moved; the pool mostly repeats itself.
 """
 
+import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from vlnn.base.errors import OutOfMemoryError
 from vlnn.cuda.device import gpu
 from vlnn.cuda.faults import Launch
 from vlnn.cuda.launch import launch_graph
+from vlnn.cuda.reuse import Life, lives
 from vlnn.cuda.tape import Replay, Tape, places_of
 
 _ALIGNMENT = 512
 _LARGEST_ARENA = 256 << 20  # with more data than this, launching is not what takes the time
 
 
-@dataclass
-class _Temporary:
-    size: int
-    first_use: int
-    last_use: int
-    offset: int = 0
-
-
-def _lay_out(temporaries: list[_Temporary]) -> int:
-    """Give each a place in an arena, largest first; return the arena's size."""
-    placed: list[_Temporary] = []
+def _lay_out(temporaries: list[Life]) -> tuple[dict[int, int], int]:
+    """A place in an arena for each region, the largest first; and the arena's size."""
+    placed: list[tuple[int, Life]] = []
     for one in sorted(temporaries, key=lambda one: -one.size):
-        for other in sorted(placed, key=lambda other: other.offset):
-            coexist = other.first_use <= one.last_use and one.first_use <= other.last_use
-            if coexist and other.offset < one.offset + one.size:
-                end = other.offset + other.size
-                one.offset = max(one.offset, end + -end % _ALIGNMENT)
-        placed.append(one)
-    return max((one.offset + one.size for one in temporaries), default=0)
+        offset = 0
+        for start, other in placed:
+            if other.first <= one.last and one.first <= other.last and start < offset + one.size:
+                end = start + other.size
+                offset = max(offset, end + -end % _ALIGNMENT)
+        bisect.insort(placed, (offset, one))
+    size = max((offset + one.size for offset, one in placed), default=0)
+    return {one.region: offset for offset, one in placed}, size
 
 
 class Graph:
@@ -78,7 +72,7 @@ class Graph:
     def _move(self, addresses: list[int]) -> None:
         before, self._addresses = self._addresses, []  # an interruption leaves all to be redone
         moved = {k for k, address in enumerate(addresses) if not before or before[k] != address}
-        for position, (queued, _, references, _) in enumerate(self._replays):
+        for position, (*_, queued, references) in enumerate(self._replays):
             changes = [(k, addresses[one] + at) for k, one, at in references if one in moved]
             if changes:
                 for k, address in changes:
@@ -87,18 +81,10 @@ class Graph:
         self._addresses = addresses
 
 
-def as_graph(tape: Tape) -> Graph | Tape:
-    """The tape itself, if it does more than launch or if its data is large."""
+def as_graph(tape: Tape) -> Graph | None:
+    """None if the tape does more than launch, or if its data is large."""
     replays = [entry.work for entry in tape.entries if isinstance(entry.work, Replay)]
-    last_uses = {region: k for k, entry in enumerate(tape.entries) for region in entry.spent}
-    temporaries = {
-        region: _Temporary(size, k, last_uses[region])
-        for k, entry in enumerate(tape.entries)
-        for region, size in entry.fresh
-        if region in last_uses
-    }
     if not replays or len(replays) < len(tape.entries):
-        return tape
-    if (arena := _lay_out(list(temporaries.values()))) > _LARGEST_ARENA:
-        return tape
-    return Graph(tape, replays, {region: one.offset for region, one in temporaries.items()}, arena)
+        return None
+    offsets, arena = _lay_out([life for life in lives(tape) if life.last < len(replays)])
+    return Graph(tape, replays, offsets, arena) if arena <= _LARGEST_ARENA else None

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from vlnn.base.errors import Error
+from vlnn.base.geometry import ceil_div
 from vlnn.base.settings import settings
 from vlnn.base.site import current
 from vlnn.cuda.alarms import Explain
@@ -143,7 +144,7 @@ def run(kernel: Callable[..., None], count: int, *args: Any, cost: int = 1) -> N
         limits = gpu().limits
         threads = limits.preferred_threads
         most = limits.multiprocessors * WAVES if limits.capability[0] else 1
-        launch(_over_items(kernel, threads), min(-(-count // threads), most), int(count), *args)
+        launch(_over_items(kernel, threads), min(ceil_div(count, threads), most), int(count), *args)
 
 
 def run_checked(explain: Explain, kernel: Callable[..., None], count: int, *args: Any) -> None:

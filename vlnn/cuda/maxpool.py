@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlnn.base.geometry import PoolGeometry
+from vlnn.base.geometry import PoolGeometry, ceil_div
 from vlnn.cuda.arguments import Prepared
 from vlnn.cuda.driver import Limits
 from vlnn.cuda.intrinsics import device_function
@@ -244,9 +244,9 @@ def _strips(
     lanes = lanes_for(g.channels, dtype)
     packs = g.channels // lanes
     lines = g.batch * rows * packs
-    count = max(-(-steps // longest), min(resident_threads(limits) // lines, steps // 2))
-    length = -(-steps // count)
-    count = -(-steps // length)
+    count = max(ceil_div(steps, longest), min(resident_threads(limits) // lines, steps // 2))
+    length = ceil_div(steps, count)
+    count = ceil_div(steps, length)
     return kernel, lanes, lines * count, Prepared(Strips(g, grid(count, rows, packs), length))
 
 
@@ -262,7 +262,7 @@ def plan_forward(limits: Limits, g: PoolGeometry, dtype: np.dtype) -> Plan | Non
 
 def plan_backward(limits: Limits, g: PoolGeometry, dtype: np.dtype) -> Plan | None:
     form = _is_narrow(g) and (g.window_height, g.window_width, g.stride_y, g.stride_x)
-    halved = -(-(g.height + g.pad_top) // 2), -(-(g.width + g.pad_left) // 2)
+    halved = ceil_div(g.height + g.pad_top, 2), ceil_div(g.width + g.pad_left, 2)
     if form == (2, 2, 2, 2):
         return _cells(max_pool_2x2_gradient, g, dtype, *halved)
     if form == (3, 3, 2, 2):

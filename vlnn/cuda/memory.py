@@ -1,7 +1,7 @@
 """Device memory: who holds what, over the driver's stream-ordered pool."""
 
 import gc
-import math
+import sys
 import threading
 import weakref
 from collections import Counter, defaultdict, deque
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from vlnn.base.errors import OutOfMemoryError
-from vlnn.base.settings import format_bytes, settings
+from vlnn.base.geometry import ceil_div
+from vlnn.base.settings import format_bytes
 from vlnn.base.site import Site, current
 from vlnn.cuda.driver import Driver
 from vlnn.cuda.storage import Strided
@@ -86,9 +87,9 @@ class Pool:
         self._peak = 0
         self.count = 0
 
-    def allocate_guarded(self, size: int) -> Buffer:
-        buffer: Any = self.allocate(size + 2 * BAND, GuardedBuffer)
-        self._driver.fill(buffer.address, POISON, -(-size // 4) + BAND // 2)
+    def allocate_guarded(self, size: int, cap: int | None) -> Buffer:
+        buffer: Any = self.allocate(size + 2 * BAND, cap, GuardedBuffer)
+        self._driver.fill(buffer.address, POISON, ceil_div(size, 4) + BAND // 2)
         buffer.address, buffer.size, buffer.last_launch = buffer.address + BAND, size, None
         return buffer
 
@@ -96,20 +97,14 @@ class Pool:
         with self._lock:
             return [lease() for lease in self._leases.values()]
 
-    def allocate(self, size: int, kind: type[Buffer] = Buffer) -> Buffer:
+    def allocate(self, size: int, cap: int | None, kind: type[Buffer] = Buffer) -> Buffer:
+        """`cap` limits all that is in use."""
         size = size + -size % _GRAIN or _GRAIN
         with self._lock:
             if self._expired:
-                roomy = self._in_use + size <= self._peak and settings().memory is None
-                self._collect(_COLLECTED_AT_ONCE if roomy else math.inf)
-            address = self._take(size)
-            if address is None:
-                gc.collect()
-                self.empty()
-                address = self._take(size)
-            if address is None:
-                self._driver.trim()  # a pool that fails to grow keeps all that it got on the way
-                raise self._out_of_memory(size)
+                roomy = cap is None and self._in_use + size <= self._peak
+                self._collect(_COLLECTED_AT_ONCE if roomy else sys.maxsize)
+            address = self._take(size, cap) or self._take_after_emptying(size, cap)
             buffer = kind()
             lease = _Lease(buffer, self._expire)
             buffer.address = lease.address = address
@@ -121,6 +116,11 @@ class Pool:
             if self._in_use > self._peak:
                 self._peak = self._in_use
         return buffer
+
+    def hand_on(self, address: int) -> None:
+        """Put a buffer down to the work in hand, which is reusing it."""
+        lease = self._leases[address]
+        lease.op, lease.site = current.op, current.site
 
     def empty(self) -> None:
         """Return all that is not in use to the device."""
@@ -138,8 +138,15 @@ class Pool:
                 self._peak = self._in_use
         return report
 
-    def _take(self, size: int) -> int | None:
-        cap = settings().memory
+    def _take_after_emptying(self, size: int, cap: int | None) -> int:
+        gc.collect()
+        self.empty()
+        if (address := self._take(size, cap)) is None:
+            self._driver.trim()  # a pool that fails to grow keeps all that it got on the way
+            raise self._out_of_memory(size, cap)
+        return address
+
+    def _take(self, size: int, cap: int | None) -> int | None:
         if cap is not None and self._in_use + size > cap:
             return None
         if spare := self._spare.get(size):
@@ -162,7 +169,7 @@ class Pool:
             for address in addresses:
                 self._driver.free(address)
 
-    def _collect(self, most: float = math.inf) -> None:
+    def _collect(self, most: int = sys.maxsize) -> None:
         while self._expired and most:
             most -= 1
             lease = self._expired[0]  # no call until the books balance, so no Ctrl-C either
@@ -176,8 +183,8 @@ class Pool:
         if self._spare_bytes > _SPARE_TOTAL:  # the sizes in use will soon come back
             self._free_spares(_SPARE_TOTAL // 2)
 
-    def _out_of_memory(self, wanted: int) -> OutOfMemoryError:
-        report, cap = self.report(), settings().memory
+    def _out_of_memory(self, wanted: int, cap: int | None) -> OutOfMemoryError:
+        report = self.report()
         sizes: Counter[str] = Counter()
         for lease in self._leases.values():
             sizes[lease.holder()] += lease.size

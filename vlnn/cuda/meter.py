@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vlnn.base.backend import Array, measure_each
-from vlnn.base.geometry import Epilogue
+from vlnn.base.geometry import Epilogue, ceil_div
 from vlnn.cuda import tally
 from vlnn.cuda import tally_layers as layers
 from vlnn.cuda.array import contiguous, empty, from_host, gather
@@ -178,7 +178,7 @@ class GpuMeter:
         return row
 
     def _blocks(self, size: int) -> int:
-        wanted = -(-size // (tally.BURST * self._threads))
+        wanted = ceil_div(size, tally.BURST * self._threads)
         return min(wanted, self._device.limits.multiprocessors * tally.RESIDENT)
 
     def _launch_alone(self, row: int, size: int, arrays: tuple[Array, ...]) -> None:

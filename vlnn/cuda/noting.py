@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,9 +15,20 @@ from vlnn.cuda.faults import Record
 from vlnn.cuda.launch import listener, listening
 from vlnn.cuda.memory import Buffer
 from vlnn.cuda.storage import Strided
-from vlnn.cuda.tape import Addresses, Builder, Call, Entry, Owners, Replay, Tape, arrays_in
+from vlnn.cuda.tape import (
+    FIRST_INPUT,
+    Addresses,
+    Builder,
+    Call,
+    Entry,
+    Owners,
+    Replay,
+    Tape,
+    arrays_in,
+)
 
 _T = TypeVar("_T")
+_BREADCRUMB = [(k, k, 0) for k in range(FIRST_INPUT)]
 
 
 class _Notes:
@@ -24,11 +36,12 @@ class _Notes:
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         self._first_buffer = gpu().pool.count
-        self._on_host = {id(x): k for k, x in enumerate(inputs) if not isinstance(x, Strided)}
+        numbered = list(enumerate(inputs, FIRST_INPUT))
+        self._on_host = {id(x): k for k, x in numbered if not isinstance(x, Strided)}
         self._regions: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary(
-            (x._owner, k) for k, x in enumerate(inputs) if isinstance(x, Strided)
+            (x._owner, k) for k, x in numbered if isinstance(x, Strided)
         )
-        self._origins: list[int] = [getattr(x, "_address", 0) for x in inputs]
+        self._origins = [0] * FIRST_INPUT + [getattr(x, "_address", 0) for x in inputs]
         self._entries: list[Entry] = []
         self._fresh: list[tuple[int, int]] = []  # for the next entry
         self._last_use: dict[int, int] = {}
@@ -39,11 +52,13 @@ class _Notes:
     def launched(self, queued: Queued, record: Record, arrays: list[Strided]) -> None:
         places = {x._address: self._place(x) for x in arrays if x._owner is not None}
         references = [(k, *places[v]) for k, v in enumerate(queued.values) if v in places]
-        narrowed = gpu().driver.narrow(queued, [0, 1, *(k for k, _, _ in references)])
-        self._enter(Replay(queued, record, references, narrowed))
+        narrowed = gpu().driver.narrow(queued, _BREADCRUMB + references)
+        self._enter(Replay(narrowed, queued.blocks, record, queued, references))
 
     def call(self, function: Callable[..., _T], arguments: tuple[Any, ...]) -> _T:
         builder, effects = self._builder(arguments), current.effects
+        given = [self._place(x)[0] for x in arrays_in(arguments) if isinstance(x, Strided)]
+        buffers = gpu().pool.count
         with listening(None):
             results = function(*arguments)
         self._effects += current.effects - effects
@@ -52,8 +67,9 @@ class _Notes:
             if not isinstance(array, Strided):
                 self._repeatable = False
             elif array._owner not in self._regions:
-                adopted.append((position, self._add_region(array._owner, array._address)))
-        self._enter(Call(function, builder, adopted))
+                region = self._add_region(array._owner, array._address)
+                adopted.append((position, region, array.nbytes))
+        self._enter(Call(function, builder, given, adopted, gpu().pool.count > buffers))
         return results
 
     def finish(self, results: Any) -> Tape | None:
@@ -64,13 +80,14 @@ class _Notes:
         unwritten = self._fresh  # results that no launch has touched
         if not self._repeatable or self._effects != current.effects or held_elsewhere or unwritten:
             return None
+        spent: defaultdict[int, list[int]] = defaultdict(list)
         for region, use in self._last_use.items():
-            if use < end:
-                self._entries[use].spent.append(region)
-        return Tape(self._entries, len(self._origins), builder)
+            spent[use].append(region)
+        entries = [one._replace(spent=tuple(spent[k])) for k, one in enumerate(self._entries)]
+        return Tape(entries, len(self._origins), builder)
 
     def _enter(self, work: Replay | Call) -> None:
-        self._entries.append(Entry(work, current.op, current.site, self._fresh, []))
+        self._entries.append(Entry(work, current.op, current.site, tuple(self._fresh)))
         self._fresh = []
 
     def _add_region(self, owner: Any, origin: int) -> int:

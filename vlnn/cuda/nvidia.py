@@ -1,6 +1,7 @@
 """A real GPU, through NVIDIA's driver API."""
 
 import ctypes
+import functools
 import itertools
 import mmap
 import struct
@@ -14,7 +15,7 @@ from cuda.bindings import driver as cu
 from vlnn.base.errors import GpuUnavailableError
 from vlnn.cuda.arguments import Signature, struct_format, word_of
 from vlnn.cuda.cache import cubin_for
-from vlnn.cuda.driver import DriverError, Function, Limits, Queued, launches_early
+from vlnn.cuda.driver import DriverError, Function, Limits, Queued, Reference, launches_early
 from vlnn.cuda.kernel import ENTRY, Kernel
 
 _OLDEST_CAPABILITY = (7, 5)  # CUDA 13 compiles for nothing older
@@ -85,11 +86,13 @@ class _Parameters:
     """A kernel's arguments in one buffer: the cheapest form to hand to the driver."""
 
     def __init__(self, layout: struct.Struct) -> None:
-        self.buffer = ctypes.create_string_buffer(layout.size)
+        buffer = ctypes.create_string_buffer(layout.size)
+        self.bytes = memoryview(buffer).cast("B")
+        self.words = self.bytes[: layout.size & -8].cast("q")
         self._size = ctypes.c_size_t(layout.size)
         self._list = (ctypes.c_void_p * 5)(
             cu.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT,
-            ctypes.addressof(self.buffer),
+            ctypes.addressof(buffer),
             cu.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT,
             ctypes.addressof(self._size),
             cu.CU_LAUNCH_PARAM_END_AS_INT,
@@ -123,32 +126,33 @@ class _Function:
         self._parameters = _Parameters(self._layout)
 
     def __call__(self, blocks: int, values: Sequence[Any]) -> None:
-        self._layout.pack_into(self._parameters.buffer, 0, *values)
+        self._layout.pack_into(self._parameters.bytes, 0, *values)
+        self._queue(blocks)
+
+    def narrowed(self, noted: Sequence[Any], references: Sequence[Reference]) -> Function:
+        """A tape has too many of these for the processor's cache, so each is kept small."""
+        offsets = {position: offset for position, _, offset in references}
+        packed = self._layout.pack(*(offsets.get(k, value) for k, value in enumerate(noted)))
+        sources = {word_of(self._layout.format, position): k for position, k, _ in references}
+        return functools.partial(self._repeat, packed, sources)
+
+    def _repeat(
+        self, packed: bytes, sources: dict[int, int], blocks: int, values: Sequence[int]
+    ) -> None:
+        self._parameters.bytes[:], words = packed, self._parameters.words
+        for word, k in sources.items():
+            words[word] += values[k]
+        self._queue(blocks)
+
+    def _queue(self, blocks: int) -> None:
         self._config.gridDimX = blocks
         (status,) = cu.cuLaunchKernelEx(self._config, self._handle, 0, self._parameters.address)
         if status:
             raise DriverError(status.name)
 
-    def narrowed(self, noted: Sequence[Any], positions: Sequence[int]) -> Function:
-        """With parameters of its own, of which a launch writes only a few words."""
-        parameters, config, handle = _Parameters(self._layout), self._config, self._handle
-        self._layout.pack_into(parameters.buffer, 0, *noted)
-        words = memoryview(parameters.buffer).cast("B")[: self._layout.size & -8].cast("q")
-        places = [word_of(self._layout.format, position) for position in positions]
-
-        def queue(blocks: int, values: Sequence[Any]) -> None:
-            for place, value in zip(places, values, strict=True):
-                words[place] = value
-            config.gridDimX = blocks
-            (status,) = cu.cuLaunchKernelEx(config, handle, 0, parameters.address)
-            if status:
-                raise DriverError(status.name)
-
-        return queue
-
     def as_node(self, blocks: int, values: Sequence[Any]) -> Any:
         """To be handed to the driver before this function is used again."""
-        self._layout.pack_into(self._parameters.buffer, 0, *values)
+        self._layout.pack_into(self._parameters.bytes, 0, *values)
         node = cu.CUDA_KERNEL_NODE_PARAMS()
         node.func, node.extra = self._handle, self._parameters.address
         node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
@@ -274,8 +278,8 @@ class NvidiaDriver:
     def wait_aside(self) -> None:
         _call(cu.cuStreamSynchronize, self._aside)
 
-    def narrow(self, queued: Any, positions: Sequence[int]) -> Function:
-        return queued.function.narrowed(queued.values, positions)
+    def narrow(self, queued: Any, references: Sequence[Reference]) -> Function:
+        return queued.function.narrowed(queued.values, references)
 
     def chain(self, launches: Sequence[Queued]) -> _Graph:
         return _Graph(launches, launches_early(self.limits.capability))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlnn.base.backend import Array, PoolMethod
-from vlnn.base.geometry import PoolGeometry
+from vlnn.base.geometry import PoolGeometry, ceil_div
 from vlnn.cuda import maxpool, sliding
 from vlnn.cuda.arguments import Prepared
 from vlnn.cuda.array import empty, zeros
@@ -240,9 +240,11 @@ def _plan_average_backward(g: PoolGeometry, dtype: np.dtype) -> tuple[Any, ...]:
 
 def _max_backward_in_phases(g: PoolGeometry, x: Array, dy: Array) -> Array:
     """Overlapping windows go in separate launches, which needs neither atomics nor scratch."""
-    down = min(-(-g.window_height // g.stride_y), g.out_height)
-    across = min(-(-g.window_width // g.stride_x), g.out_width)
-    plan = _plan_windows(gpu().limits, g, -(-g.out_height // down), -(-g.out_width // across), 1)
+    down = min(ceil_div(g.window_height, g.stride_y), g.out_height)
+    across = min(ceil_div(g.window_width, g.stride_x), g.out_width)
+    plan = _plan_windows(
+        gpu().limits, g, ceil_div(g.out_height, down), ceil_div(g.out_width, across), 1
+    )
     dx = zeros(x.shape, x.dtype)
     for column in range(across):
         for row in range(down):

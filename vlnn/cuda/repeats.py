@@ -7,11 +7,12 @@ import numpy as np
 
 from vlnn.base.settings import settings
 from vlnn.cuda.array import gpuArray
-from vlnn.cuda.conv.plan import forced_method
+from vlnn.cuda.conv.forcing import forced_method
 from vlnn.cuda.device import gpu
 from vlnn.cuda.graph import as_graph
 from vlnn.cuda.launch import is_undisturbed
 from vlnn.cuda.noting import note
+from vlnn.cuda.reuse import handing_on
 
 _NOTED_RUN = 3  # by then everything is compiled, and a fourth run is likely
 _CONSTANTS = {type(None), bool, int, float, str, np.float32, np.float64, np.int64}
@@ -72,7 +73,7 @@ class Repeats:
             self._known[key] = known + 1
             return compute()
         results, tape = note(compute, inputs)
-        self._known[key] = as_graph(tape) if graphed and tape is not None else tape
+        self._known[key] = tape and ((graphed and as_graph(tape)) or handing_on(tape))
         return results
 
     def clear(self) -> None:

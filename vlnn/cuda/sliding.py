@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlnn.base.backend import PoolMethod
-from vlnn.base.geometry import PoolGeometry
+from vlnn.base.geometry import PoolGeometry, ceil_div
 from vlnn.cuda.arguments import Prepared
 from vlnn.cuda.divisors import Divisor, divisor
 from vlnn.cuda.driver import Limits
@@ -179,7 +179,7 @@ def _max_gradient(height: int, width: int, stride: int, cells: int, resident: in
     The first maximum going down columns is the first within the first column that holds it, so a
     derivative is routed to a column and then to a row.
     """
-    reach = -(-height // stride)
+    reach = ceil_div(height, stride)
     windows = cells + reach - 1  # in a column, that hold any of the thread's rows
     rows_read = windows * stride + height - 1
     down, across = _combiner(height, False), _combiner(width, False)
@@ -272,8 +272,8 @@ def _is_small(g: PoolGeometry) -> bool:
 
 def _walk(kernel: Launcher, g: PoolGeometry, lanes: int, rows: int, steps: int, count: int) -> Plan:
     """For at most `count` strips in each of the rows."""
-    packs, length = g.channels // lanes, -(-steps // count)
-    count = -(-steps // length)
+    packs, length = g.channels // lanes, ceil_div(steps, count)
+    count = ceil_div(steps, length)
     pitches = g.width * packs, g.out_width * packs
     strides = divisor(g.stride_y), divisor(g.stride_x)
     walk = Walk(g, grid(count, rows, packs), length, *pitches, *strides)
@@ -282,7 +282,7 @@ def _walk(kernel: Launcher, g: PoolGeometry, lanes: int, rows: int, steps: int, 
 
 def _short_strips(g: PoolGeometry) -> int:
     """Short strips go through memory most nearly in order, but each rereads a few columns."""
-    return -(-g.width // max(2 * (g.window_width - 1), 4))
+    return ceil_div(g.width, max(2 * (g.window_width - 1), 4))
 
 
 def plan_forward(g: PoolGeometry, dtype: np.dtype, method: PoolMethod) -> Plan | None:
@@ -296,7 +296,7 @@ def plan_forward(g: PoolGeometry, dtype: np.dtype, method: PoolMethod) -> Plan |
 def plan_average_backward(g: PoolGeometry, dtype: np.dtype) -> Plan | None:
     if not _is_small(g):
         return None
-    kernel = _average_gradient(-(-g.window_height // g.stride_y), g.window_width)
+    kernel = _average_gradient(ceil_div(g.window_height, g.stride_y), g.window_width)
     return _walk(kernel, g, lanes_for(g.channels, dtype), g.height, g.width, _short_strips(g))
 
 
@@ -305,18 +305,20 @@ def plan_max_backward(limits: Limits, g: PoolGeometry, dtype: np.dtype) -> Plan 
         return None
     overlap = (g.window_height - 1) // g.stride_y
     room = _MOST_KEPT // (dtype.itemsize * g.window_width)
-    cells = min(-(-_BAND // g.stride_y), room - overlap)
+    cells = min(ceil_div(_BAND, g.stride_y), room - overlap)
     if cells < 1:
         return None
     light = (cells + overlap) * g.window_width * dtype.itemsize <= _KEPT_BY_TWO_BLOCKS
     resident = 2 if light else 1
     kernel = _max_gradient(g.window_height, g.window_width, g.stride_y, cells, resident)
-    bands = -(-(g.height + g.pad_top % g.stride_y) // (cells * g.stride_y))
+    bands = ceil_div(g.height + g.pad_top % g.stride_y, cells * g.stride_y)
     blocks, wave = g.batch * bands * g.channels / BLOCK, limits.multiprocessors * resident
 
     def duration(count: int) -> float:
         """A strip starts early and ends late, and the last wave of blocks may be nearly empty."""
-        return math.ceil(blocks * count / wave) * (-(-g.width // count) + 2 * g.window_width - 1)
+        return math.ceil(blocks * count / wave) * (
+            ceil_div(g.width, count) + 2 * g.window_width - 1
+        )
 
     counts = (max(min(int(waves * wave / blocks), g.width), 1) for waves in (1, 2, 3, 4))
     return _walk(kernel, g, 1, bands, g.width, min(counts, key=duration))

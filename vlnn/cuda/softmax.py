@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlnn.base.backend import Array
+from vlnn.base.geometry import ceil_div
 from vlnn.cuda.arguments import Prepared
 from vlnn.cuda.array import empty
 from vlnn.cuda.device import gpu
@@ -150,7 +151,7 @@ def _plan(block: int, shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, int
     """The last item is None unless there are tails, so that other rows get a lighter kernel."""
     lanes = lanes_for(shape[-1], dtype)
     count, width = math.prod(shape[:-1]), shape[-1] // lanes
-    members = power_of_two(-(-width // 4), block)
+    members = power_of_two(ceil_div(width, 4), block)
     rows = Rows(count, width, members, members.bit_length() - 1)
     return lanes, -(-count * members // block) * block, Prepared(rows), width > 4 * members or None
 

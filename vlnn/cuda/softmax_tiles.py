@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlnn.base.geometry import ceil_div
 from vlnn.cuda.arguments import Prepared
 from vlnn.cuda.intrinsics import cuda, device_function
 from vlnn.cuda.kernel import Packs
@@ -163,4 +164,4 @@ def plan_tiles(
     tiles = Tiles(
         size, span, channels, (block // together).bit_length() - 1, lanes.bit_length() - 1
     )
-    return lanes, -(-size // span) * block, Prepared(tiles)
+    return lanes, ceil_div(size, span) * block, Prepared(tiles)

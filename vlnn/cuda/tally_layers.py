@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+from vlnn.base.geometry import ceil_div
 from vlnn.cuda.arguments import Prepared
 from vlnn.cuda.bnorm import gradient_factors, through_moments
 from vlnn.cuda.divisors import Divisor, divisor
@@ -150,10 +151,10 @@ def chain(steps: int) -> Launcher:
 def plan_sections(limits: Limits, packs: int, width: int, resident: int) -> tuple[int, Prepared]:
     """A kernel's blocks, and its first argument."""
     wave = limits.multiprocessors * resident
-    group = max(min(-(-packs // (_LEAST_PACKS * BLOCK)), wave), -(-width // BLOCK))
+    group = max(min(ceil_div(packs, _LEAST_PACKS * BLOCK), wave), ceil_div(width, BLOCK))
     step = group * BLOCK // width * width
     waves = max(min(packs // (_WAVE_PACKS * step), _MOST_WAVES), 1)
-    span = -(-packs // (waves * step)) * step
+    span = ceil_div(packs, waves * step) * step
     sections = Sections(packs, span, waves * group, *map(divisor, (group, step, width)))
     return waves * group, Prepared(sections)
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from vlnn.base.site import Site, current
-from vlnn.cuda.device import Gpu, gpu
-from vlnn.cuda.driver import Function, Queued
+from vlnn.cuda.device import gpu
+from vlnn.cuda.driver import Function, Queued, Reference
 from vlnn.cuda.faults import Record
 from vlnn.cuda.launch import queue
 from vlnn.cuda.storage import Strided
@@ -20,33 +20,31 @@ Addresses = list[int]
 Builder = Callable[[Owners, Addresses], Any]
 """Makes a value, with its arrays in the regions as they lie this time."""
 
+FIRST_INPUT = 2  # the regions before it make room for a launch's breadcrumb among the addresses
+
 
 class Replay(NamedTuple):
-    """A launch, whose `references` each give a value's position, its region and its offset."""
+    """A launch, with the values that are addresses."""
 
-    queued: Queued
+    narrowed: Function  # takes the regions' addresses for its values
+    blocks: int
     record: Record
-    references: list[tuple[int, int, int]]
-    narrowed: Function  # takes just the breadcrumb and those values
-
-    def run(self, device: Gpu, owners: Owners, addresses: Addresses) -> None:
-        queued, record, references, function = self
-        values = [0, 0]
-        for _, region, offset in references:
-            values.append(addresses[region] + offset)
-        queue(device, function, queued.blocks, values, record)
+    queued: Queued
+    references: list[Reference]
 
 
 class Call(NamedTuple):
-    """Code that is run afresh. `adopted` gives the regions that its results bring, by position."""
+    """Code that is run afresh."""
 
     function: Callable[..., Any]
     arguments: Builder
-    adopted: list[tuple[int, int]]
+    given: list[int]  # the regions among them
+    adopted: list[tuple[int, int, int]]  # regions that its results bring: position, region, size
+    allocates: bool
 
-    def run(self, device: Gpu, owners: Owners, addresses: Addresses) -> None:
+    def run(self, owners: Owners, addresses: Addresses) -> None:
         results = arrays_in(self.function(*self.arguments(owners, addresses)))
-        for position, region in self.adopted:
+        for position, region, _ in self.adopted:
             owners[region], addresses[region] = results[position]._owner, results[position]._address
 
 
@@ -54,8 +52,9 @@ class Entry(NamedTuple):
     work: Replay | Call
     op: str | None
     site: Site | None
-    fresh: list[tuple[int, int]]  # regions, with their sizes
-    spent: list[int]
+    fresh: tuple[tuple[int, int], ...] = ()  # regions to allocate, with their sizes
+    heirs: tuple[tuple[int, int], ...] = ()  # regions that take over a buffer, and from which
+    spent: tuple[int, ...] = ()
 
 
 class Tape(NamedTuple):
@@ -72,13 +71,20 @@ class Tape(NamedTuple):
         owners, addresses = places_of(inputs, self.regions)
         outer, placed = current.op, None
         try:
-            for work, current.op, site, fresh, spent in self.entries:
-                if iteration is not None and site is not placed:
+            for work, current.op, site, fresh, heirs, spent in self.entries:
+                if site is not placed and iteration is not None:
                     current.site, placed = site and Site(iteration, *site[1:]), site
                 for region, size in fresh:
                     owners[region] = device.allocate(size)
                     addresses[region] = owners[region].address
-                work.run(device, owners, addresses)
+                for region, donor in heirs:
+                    owners[region], owners[donor] = owners[donor], None
+                    addresses[region] = addresses[donor]
+                    device.pool.hand_on(addresses[region])
+                if isinstance(work, Replay):
+                    queue(device, work.narrowed, work.blocks, addresses, work.record)
+                else:
+                    work.run(owners, addresses)
                 for region in spent:
                     owners[region] = None
         finally:
@@ -90,7 +96,7 @@ def places_of(inputs: Sequence[Any], regions: int) -> tuple[Owners, Addresses]:
     """Where the regions lie so far. An input on the host stands in the place of its owner."""
     owners: Owners = [None] * regions
     addresses = [0] * regions
-    for region, value in enumerate(inputs):
+    for region, value in enumerate(inputs, FIRST_INPUT):
         if isinstance(value, Strided):
             owners[region], addresses[region] = value._owner, value._address
         else:

@@ -43,13 +43,14 @@ def check_ahead(plan: Plan, values: Mapping[Variable, Any], seeds: Mapping[Varia
     """Follow sizes, types and devices through the layers, as far as their blocks are ours."""
     given = tuple(map(spec_of, values.values())), tuple(map(spec_of, seeds.values()))
     key = (given, *[param._spec for param in plan.params])
-    if key not in plan.checked:
+    losses: Any = plan.checked.get(key)
+    if losses is None:
         specs = {var: spec or _NOT_KNOWN for var, spec in zip(values, given[0], strict=True)}
         losses = _follow_specs(plan, specs, seeds)
         if len(plan.checked) >= _MOST_CHECKED:
             plan.checked.clear()
         plan.checked[key] = losses
-    for node, classes in plan.checked[key]:
+    for node, classes in losses:
         with in_layer(node.layer.name, "forward"):
             node.block._check_labels(values.get(node.inputs[1]), classes)
 

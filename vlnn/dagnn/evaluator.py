@@ -65,6 +65,7 @@ class Evaluation:
         self._hooks: list[Hook] = []
         self._watched = False
         self._token: object = None  # in `net` while its variables hold our results
+        self._order: list[int] = []  # in which the layers would run one by one
         self._rank = 0
         self._on_gpu = False
 
@@ -146,6 +147,7 @@ class Evaluation:
         """Refuse what is wrong while the last results are still there, and then drop them."""
         net = self.net
         structure = net._structure()
+        self._order = structure.order
         given = {net.vars[name]: value for name, value in self.inputs.items()}
         seeds = {net.vars[name]: der for name, der in self.derOutputs.items()}
         assigned = {var: var._value for var in net.vars if var._assigned and var not in given}

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from vlnn.base.errors import ArgumentError, ModelFileError, warn
 from vlnn.base.files import PathName, checked_path
+from vlnn.base.garbage import fewer_collections
 from vlnn.base.site import current
 from vlnn.dagnn.graph import Names, as_names
 from vlnn.dagnn.hooks import Step, attached
@@ -45,7 +46,7 @@ class Debugger:
         self._net = net
         self._folder, self._trace_file = _path(captures, "captures"), _path(trace, "trace")
         self._watcher = Watcher(self._folder, bool(catch), set(as_names(ignore, "ignore")))
-        self._attachment: contextlib.AbstractContextManager[None] | None = None
+        self._attachment: contextlib.ExitStack | None = None
 
     def __enter__(self) -> Self:
         if self._attachment is not None:
@@ -61,14 +62,15 @@ class Debugger:
                 self._watcher.writer = TraceWriter(path)
             except OSError as error:
                 raise ModelFileError(f"cannot write the trace {str(path)!r}: {error}") from error
-        self._attachment = attached(self._net, self._watcher, first_iteration=1)
-        self._attachment.__enter__()
+        self._attachment = contextlib.ExitStack()
+        self._attachment.enter_context(attached(self._net, self._watcher, first_iteration=1))
+        self._attachment.enter_context(fewer_collections())
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         attachment, self._attachment = self._attachment, None
         if attachment is not None:
-            attachment.__exit__(None, None, None)
+            attachment.close()
             self._watcher.close(error)
 
     @property

@@ -370,9 +370,8 @@ class Recording:
 
     def _ranks(self, layers: Sequence[str]) -> np.ndarray:
         """A chain is computed in the place of its last layer; this puts the others back."""
-        net = self.evaluation.net
         if not self._fused:
             return np.arange(len(layers))
-        names = net.layers.keys()
-        rank = {names[k]: position for position, k in enumerate(net.getLayerExecutionOrder())}
+        names = self.evaluation.net.layers.keys()
+        rank = {names[k]: position for position, k in enumerate(self.evaluation._order)}
         return np.array([rank.get(layer, len(rank)) for layer in layers])

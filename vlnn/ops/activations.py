@@ -5,7 +5,7 @@ from typing import Any, Unpack
 from vlnn import kernels
 from vlnn.base.backend import Array
 from vlnn.base.errors import ArgumentError, warn
-from vlnn.base.geometry import Epilogue
+from vlnn.base.geometry import Epilogue, ceil_div
 from vlnn.base.random import next_stream
 from vlnn.ops.calling import Hints, op
 from vlnn.ops.data import Data, as_array, is_empty
@@ -92,7 +92,7 @@ def _drop(data: Data, source: Array, result: Array, rate: Any, keep_mask: bool) 
     mask = data.empty(data.shape) if keep_mask else None
     data.backend.run(
         kernels.dropout.drop,
-        -(-source.size // 4),
+        ceil_div(source.size, 4),
         tuple(next_stream()),
         round(rate * 2**32),
         data.dtype.type(1 / (1 - rate)),

@@ -6,7 +6,7 @@ from numpy.typing import DTypeLike
 
 from vlnn import kernels
 from vlnn.base.backend import Array
-from vlnn.base.geometry import Shape4
+from vlnn.base.geometry import Shape4, ceil_div
 from vlnn.base.settings import settings
 from vlnn.kernels.codes import Grouping
 from vlnn.ops.data import Data, to_logical
@@ -33,11 +33,11 @@ def tiling(data: Data, shape: Shape4) -> tuple[int, int]:
     An item that owns a tile can add into it in any order it likes, without atomics.
     """
     batch, height, width, channels = shape
-    per_plane = -(-items_wanted(data) // (batch * channels))
+    per_plane = ceil_div(items_wanted(data), batch * channels)
     side = max(height, width)
     if per_plane > 1:
         side = max(4, math.isqrt(height * width // per_plane))
-    return batch * channels * -(-height // side) * -(-width // side), side
+    return batch * channels * ceil_div(height, side) * ceil_div(width, side), side
 
 
 def lanes_for(data: Data, members: int, groups: int = 1) -> int:
@@ -50,7 +50,7 @@ def fold(data: Data, partials: Array, groups: int, dtype: DTypeLike) -> Array:
     """Sum a vector of lanes x groups down to groups, in float64 until the last step."""
     lanes = partials.size // groups
     while True:
-        lanes = -(-lanes // _FAN_IN)
+        lanes = ceil_div(lanes, _FAN_IN)
         sums = data.backend.empty((lanes * groups,), dtype if lanes == 1 else float)
         data.backend.run(kernels.reductions.fold, sums.size, partials, sums, cost=_FAN_IN)
         if lanes == 1:

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from vlnn import kernels
 from vlnn.base.backend import Array
-from vlnn.base.geometry import Shape4
+from vlnn.base.geometry import Shape4, ceil_div
 from vlnn.base.settings import settings
 from vlnn.ops.calling import Hints, op
 from vlnn.ops.data import Data, is_empty, to_logical
@@ -45,7 +45,7 @@ def _image_derivative(data: Data, points: Array, dy: Array, shape: Shape4) -> Ar
     rows, columns, _, grids = shape
     patch = max(4, math.isqrt(math.isqrt(rows * columns)))
     while True:
-        patches = grids, -(-rows // patch), -(-columns // patch)
+        patches = grids, ceil_div(rows, patch), ceil_div(columns, patch)
         if 32 * math.prod(patches) <= settings().workspace or patch >= max(rows, columns):
             break
         patch *= 2

@@ -8,6 +8,7 @@ from typing import Any
 
 from matlab_compat import Struct
 from vlnn.base.errors import Error, GraphError
+from vlnn.base.garbage import fewer_collections
 from vlnn.base.settings import settings
 from vlnn.cuda.device import synchronize
 from vlnn.dagnn.hooks import Batch, Update, numbered, watch_of
@@ -33,7 +34,13 @@ class Phase:
 
     def run(self, shares: Sequence[Share], fetched: Iterator[Any], bar: Any) -> Struct:
         """Go through the batches, and return this rank's statistics."""
-        patient = self.model.graph.device == "gpu" and not self.model.needs_every_batch
+        on_gpu = self.model.graph.device == "gpu"
+        with fewer_collections() if on_gpu else contextlib.nullcontext():
+            return self._run(shares, fetched, bar, on_gpu and not self.model.needs_every_batch)
+
+    def _run(
+        self, shares: Sequence[Share], fetched: Iterator[Any], bar: Any, patient: bool
+    ) -> Struct:
         stride = _GPU_BATCHES_PER_READING if patient else 1
         stats, images, started = statistics.blank(), 0, perf_counter()
         for count, share in enumerate(shares, 1):

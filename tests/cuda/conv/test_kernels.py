@@ -1,5 +1,6 @@
 """Every convolution kernel against float64, whichever one the planner would have picked."""
 
+import contextlib
 import functools
 
 import numpy as np
@@ -17,6 +18,7 @@ if not gpu_kind():
 from vlnn.cuda import backend
 from vlnn.cuda.conv import execute, plan, program
 from vlnn.cuda.conv.contraction import blocked_contractions, contractions
+from vlnn.cuda.conv.forcing import METHODS, forcing
 
 LIMITS = {np.float32: 1e-6, np.float64: 1e-14}
 TENSOR_METHODS = ["wgmma", "mma"]
@@ -38,16 +40,16 @@ def problem_for(name, dtype):
 
 
 @pytest.fixture
-def use(monkeypatch):
-    return lambda method: monkeypatch.setenv("VLNN_CONVOLUTION", method)
+def use():
+    with contextlib.ExitStack() as stack:
+        yield lambda method: stack.enter_context(forcing(method))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(
     ("method", "dtype"),
-    [(method, np.float32) for method in plan.METHODS]
-    + [("tiled", np.float64), ("direct", np.float64)],
+    [(method, np.float32) for method in METHODS] + [("tiled", np.float64), ("direct", np.float64)],
 )
 def test_each_method(use, method, dtype, name):
     use(method)
@@ -118,7 +120,7 @@ def test_each_image_and_filter_keeps_its_own_accuracy(method, scaling):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("method", plan.METHODS)
+@pytest.mark.parametrize("method", METHODS)
 def test_long_sums_of_one_sign_do_not_drift(use, method):
     use(method)
     g = cases.geometry((64, 64, 128, 16), (3, 3, 128, 16))
@@ -128,7 +130,7 @@ def test_long_sums_of_one_sign_do_not_drift(use, method):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("method", plan.METHODS)
+@pytest.mark.parametrize("method", METHODS)
 def test_infinities_and_nans_land_where_a_plain_sum_puts_them(use, method):
     use(method)
     g = cases.geometry((21, 21, 32, 2), (3, 3, 32, 48), stride=2)
@@ -189,7 +191,7 @@ def check_fusion(g, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("method", plan.METHODS)
+@pytest.mark.parametrize("method", METHODS)
 def test_a_fused_epilogue_gives_the_same_bits(use, method, name):
     use(method)
     check_fusion(CASES[name], np.float32)

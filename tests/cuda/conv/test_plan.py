@@ -1,5 +1,6 @@
 """What the planner promises, on shapes far too large to run here."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -9,7 +10,7 @@ import vlnn
 from tests.cuda import dry as cards
 from tests.cuda.conv.cases import CASES, DIRECTIONS, geometry
 from vlnn.base.geometry import NO_EPILOGUE
-from vlnn.cuda.conv import plan
+from vlnn.cuda.conv import forcing, plan
 from vlnn.cuda.conv.contraction import contractions
 
 LARGE = [
@@ -107,7 +108,21 @@ def test_the_launches_fit_the_card_and_take_the_scratch_that_was_predicted(dry, 
             assert convolve(g, direction) == pytest.approx(predicted, abs=32)
 
 
-def test_a_misspelt_method_lists_the_valid_ones(monkeypatch):
-    monkeypatch.setenv("VLNN_CONVOLUTION", "wgma")
+@pytest.fixture
+def ask_for(monkeypatch):
+    forcing._from_environment.cache_clear()
+    yield functools.partial(monkeypatch.setenv, "VLNN_CONVOLUTION")
+    forcing._from_environment.cache_clear()
+
+
+def test_the_environment_forces_a_method(ask_for):
+    ask_for(" Direct")
+    assert plan.scratch_bytes(LARGE[0], np.float32, "forward") == 0
+    with forcing.forcing(None):
+        assert plan.scratch_bytes(LARGE[0], np.float32, "forward") > 0
+
+
+def test_a_misspelt_method_lists_the_valid_ones(ask_for):
+    ask_for("wgma")
     with pytest.raises(vlnn.ArgumentError, match="Did you mean 'wgmma'"):
         plan.scratch_bytes(LARGE[0], np.float32, "forward")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from vlnn.base.errors import IndexingError
+from vlnn.base.geometry import ceil_div
 from vlnn.cuda.array import layout, mapping
 from vlnn.cuda.array.transfer import download, upload
 from vlnn.cuda.array.views import Views
@@ -74,7 +75,7 @@ def _flagged(mask: Any) -> Any:
     if not mask.size:
         return mask._allocate((0,), _INDEX)
     flags, run = mask.astype(bool, "C", copy=False), math.isqrt(mask.size >> 6) + 8
-    runs = -(-mask.size // run)
+    runs = ceil_div(mask.size, run)
     counts = mask._allocate((runs,), _INDEX)
     array_flagged(1, runs, run, mask.size, flags, counts, None)
     starts = np.cumulative_sum(download(counts), include_initial=True)

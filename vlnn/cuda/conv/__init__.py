@@ -5,7 +5,8 @@
 GPU, and `pack` and `tensor`, with their parts, for tensor cores.
 """
 
-from vlnn.cuda.conv.plan import forced_method, tensor_method
+from vlnn.cuda.conv.forcing import forced_method
+from vlnn.cuda.conv.plan import tensor_method
 from vlnn.cuda.device import gpu
 
 _REASONS = {

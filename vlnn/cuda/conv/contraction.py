@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from vlnn.base.geometry import ConvGeometry, Shape4
+from vlnn.base.geometry import ConvGeometry, Shape4, ceil_div
 from vlnn.cuda.divisors import Divisor, divisor
 
 Direction = Literal["forward", "data", "filters"]
@@ -171,7 +171,7 @@ def dense_view(rows: int, columns: range) -> View:
 def _forward(g: ConvGeometry, down: int = 1, across: int = 1) -> Contraction:
     """Each row stands for `down` x `across` output pixels."""
     channels, filters = g.channels // g.groups, g.filters // g.groups
-    blocks = g.batch, -(-g.out_height // down), -(-g.out_width // across)
+    blocks = g.batch, ceil_div(g.out_height, down), ceil_div(g.out_width, across)
     height = g.filter_height + (down - 1) * g.stride_y
     width = g.filter_width + (across - 1) * g.stride_x
     patches = _view(
@@ -246,7 +246,7 @@ def _merged_phases(size: int, window: int, stride: int, pad: int, merged: int) -
     """Every position of `merged` cells, with all the taps that reach any. It takes no dilation."""
     skipped, early = divmod(pad, stride)
     phases, extra = merged * stride, merged - 1
-    taps, cells = -(-window // stride) + extra, -(-(size + early) // phases)
+    taps, cells = ceil_div(window, stride) + extra, ceil_div(size + early, phases)
     return _Phases(-extra * stride, phases, taps, stride, 1, skipped + extra, cells, -early, merged)
 
 

@@ -6,6 +6,7 @@ next stage, takes its turn, refills the stage that it used last, and multiplies 
 
 from typing import Any, NamedTuple
 
+from vlnn.base.geometry import ceil_div
 from vlnn.cuda.conv.halves import product_terms
 from vlnn.cuda.conv.layout import PackedTile
 from vlnn.cuda.intrinsics import cuda, device_function, ptx, registers
@@ -156,7 +157,7 @@ def ampere(tile: PackedTile, threads: int) -> Engine:
     """`mma.sync` and `cp.async`, which every GPU from compute capability 8.0 has."""
     stages = 4
     stage_bytes, tile_bytes, table_bytes = tile.stage_bytes, tile.size, tile.table_bytes
-    rounds = -(-tile_bytes // (16 * threads))
+    rounds = ceil_div(tile_bytes, 16 * threads)
     await_copies, step = ptx(f"cp.async.wait_group {stages - 3};"), _mma_step(tile)
 
     @device_function

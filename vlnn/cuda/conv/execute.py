@@ -3,6 +3,8 @@
 import functools
 from typing import NamedTuple
 
+import numpy as np
+
 from vlnn.base.backend import Array
 from vlnn.base.geometry import NO_EPILOGUE, ConvGeometry, Epilogue, Shape4
 from vlnn.base.settings import settings
@@ -10,7 +12,8 @@ from vlnn.cuda.array import empty, zeros
 from vlnn.cuda.conv import depthwise
 from vlnn.cuda.conv.contraction import Direction, leaves_gaps
 from vlnn.cuda.conv.epilogue import steps_for
-from vlnn.cuda.conv.plan import Target, choose, depthwise_bytes, forced_method
+from vlnn.cuda.conv.forcing import forced_method
+from vlnn.cuda.conv.plan import Plan, Target, choose, depthwise_bytes
 from vlnn.cuda.conv.program import Program, build
 from vlnn.cuda.device import gpu
 from vlnn.cuda.elementwise import apply_epilogue
@@ -33,15 +36,22 @@ def _schedule(g: ConvGeometry, direction: Direction, *target_fields: object) -> 
     return _Schedule(shape, leaves_gaps(g, direction), programs)
 
 
+def _scratch(plan: Plan, dtype: np.dtype) -> tuple[Array, ...]:
+    """Room for the packed operand and for partial sums: one allocation, unless it is guarded."""
+    packed, partial = plan.packed_bytes // dtype.itemsize, plan.partial_bytes // dtype.itemsize
+    if packed and partial and settings().checks != "paranoid":
+        both = empty((packed + partial,), dtype)
+        return both[:packed], both[packed:]
+    return tuple(empty((size,), dtype) if size else None for size in (packed, partial))
+
+
 def run(program: Program, left: Array, right: Array, out: Array, epilogue: Epilogue) -> None:
     plan = program.plan
     if plan.swapped:
         left, right = right, left
     operands = {"left": left, "right": right, "out": out, "epilogue": steps_for(epilogue, out)}
-    if plan.packed_bytes:
-        operands["packed"] = empty((plan.packed_bytes // 4,), out.dtype)
+    operands["packed"], partial = _scratch(plan, out.dtype)
     if plan.partial_bytes:
-        partial = empty((plan.partial_bytes // out.dtype.itemsize,), out.dtype)
         operands["partial"] = partial
         operands["overwrite"] = steps_for(NO_EPILOGUE, partial)
         if plan.passes > 1:

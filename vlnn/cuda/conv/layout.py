@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from vlnn.base.geometry import ceil_div
 from vlnn.cuda.conv.contraction import Contraction, View
 from vlnn.cuda.divisors import Divisor
 
@@ -47,7 +48,7 @@ def taps_of(problem: Contraction) -> int:
 
 def tensor_steps(problem: Contraction) -> int:
     taps = taps_of(problem)
-    return taps * -(-problem.sizes[2] // (taps * TENSOR_DEPTH))
+    return taps * ceil_div(problem.sizes[2], taps * TENSOR_DEPTH)
 
 
 class Share(NamedTuple):
@@ -103,4 +104,4 @@ class PackedTile(NamedTuple):
     @property
     def stage_bytes(self) -> int:
         """In shared memory, where the swizzle repeats every 1024 bytes."""
-        return -(-(self.size + self.table_bytes) // 1024) * 1024
+        return ceil_div(self.size + self.table_bytes, 1024) * 1024

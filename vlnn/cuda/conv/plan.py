@@ -5,17 +5,16 @@ depends on shapes, limits and settings alone, never on timing or on a fused epil
 repeat bit for bit.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vlnn.base.errors import ArgumentError, suggest
 from vlnn.base.geometry import ConvGeometry, ceil_div
 from vlnn.base.settings import settings
 from vlnn.cuda.conv.contraction import Contraction, Direction, blocked_contractions, contractions
+from vlnn.cuda.conv.forcing import forced_method
 from vlnn.cuda.conv.layout import (
     TENSOR_DEPTH,
     PackedTile,
@@ -26,7 +25,6 @@ from vlnn.cuda.conv.layout import (
 )
 from vlnn.cuda.driver import Limits
 
-METHODS = ("wgmma", "mma", "tiled", "direct")
 # Rows by columns. Each thread has two rows; mma's tiles fit in 99 KiB of shared memory.
 TENSOR_TILES = {
     "wgmma": ((128, 32), (192, 32), (128, 64), (192, 64), (128, 96), (128, 128)),
@@ -82,13 +80,6 @@ def tensor_method(limits: Limits) -> str | None:
     if limits.capability == (9, 0):
         return "wgmma"
     return "mma" if limits.capability >= (8, 0) else None
-
-
-def forced_method() -> str | None:
-    name = os.environ.get("VLNN_CONVOLUTION", "").strip().lower()
-    if name and name not in METHODS:
-        raise ArgumentError(f"VLNN_CONVOLUTION cannot be {name!r}. {suggest(name, METHODS)}")
-    return name or None
 
 
 def packed_tile(columns: int, target: Target) -> PackedTile:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlnn.base.geometry import ceil_div
 from vlnn.cuda.arguments import Prepared
 from vlnn.cuda.device import gpu
 from vlnn.cuda.divisors import Divisor, divisor
@@ -73,7 +74,7 @@ def per_item(
         def launcher(lanes: int, count: int, *args: Any) -> None:
             limits = gpu().limits
             threads = limits.preferred_threads
-            blocks = -(-count // threads) if limits.capability[0] else 1
+            blocks = ceil_div(count, threads) if limits.capability[0] else 1
             launch(build(lanes, threads), blocks, count, *args)
 
         return launcher
