@@ -6,6 +6,8 @@ import pytest
 
 import vlnn
 from tests.devices import CPU, GPU, gpu_kind
+from vlnn.cuda.conv.forcing import forcing
+from vlnn.cuda.conv.plan import tensor_method
 
 SHARED = Path(os.environ.get("VLNN_SHARED") or Path(__file__).parents[2] / "shared")
 
@@ -26,6 +28,15 @@ def pytest_collection_modifyitems(items):
 def device(request):
     """Each device that is present."""
     return request.param
+
+
+@pytest.fixture(params=[None, "tensor cores"] if gpu_kind() == "real" else [None], ids=str)
+def each_convolution_path(request, device):
+    """Left to itself, the planner would keep small cases off the tensor cores."""
+    if request.param and device is CPU:
+        pytest.skip("the CPU has no tensor cores")
+    with forcing(request.param and tensor_method(vlnn.gpuDevice())):
+        yield
 
 
 def _shared_folder(name):

@@ -19,6 +19,7 @@ import vlnn
 from tests.devices import gpu_kind
 from vlnn import dagnn, gather, gpuArray
 from vlnn.cuda.array import empty
+from vlnn.dagnn.arrays import drop_later
 
 MIB = 1 << 20
 
@@ -90,6 +91,20 @@ def test_more_than_the_card_has_is_refused_and_nothing_is_lost(some_gpu):
     assert caught.value.wanted == 2 * total > caught.value.free
     assert vlnn.gpu_memory().held < total / 2
     assert gather(kept + 1).tolist() == ([2, 3] if gpu_kind() == "real" else [0, 0])
+
+
+def test_arrays_that_are_dropped_later_never_raise_the_peak(dry_h100):
+    first = [empty((1024,), np.float32) for _ in range(100)]
+    last, peak = weakref.ref(first[0]), vlnn.gpu_memory().peak
+    drop_later(first)
+    del first
+    assert last() is not None
+    second = [empty((1024,), np.float32) for _ in range(100)]
+    assert last() is None
+    drop_later(second)
+    del second
+    report = vlnn.gpu_memory()
+    assert (report.in_use, report.peak) == (0, peak)
 
 
 def test_the_pool_and_garbage_are_emptied_before_giving_up(dry):

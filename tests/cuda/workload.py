@@ -131,7 +131,7 @@ def convolutions(dtype):
     names += ("one step in each of many items",)
     for method in (None, *METHODS) if dtype == np.float32 else (None,):
         with forcing(method):
-            for g in map(CASES.get, names[:2] if method else names):
+            for g in map(CASES.get, names if method in (None, "wgmma") else names[:2]):
                 shapes = g.input_shape, g.filter_shape
                 x, f = (random(dtype, np.prod(shape)).reshape(shape) for shape in shapes)
                 y = backend.conv_forward(g, x, f, NO_EPILOGUE)

@@ -25,6 +25,7 @@ def filter_banks(draw):
     return groups, draw(widths), draw(widths)
 
 
+@pytest.mark.usefixtures("each_convolution_path")
 @seeded(80)
 @given(generators, dtypes, filter_banks(), pairs(4), pairs(3), pairs(3), borders, shapes(15, 1))
 def test_conv(device, rng, dtype, bank, window, stride, dilate, pad, spare):
@@ -42,6 +43,7 @@ def test_conv(device, rng, dtype, bank, window, stride, dilate, pad, spare):
         assert_close(got, want, dtype)
 
 
+@pytest.mark.usefixtures("each_convolution_path")
 @seeded(50)
 @given(generators, dtypes, filter_banks(), pairs(5), pairs(4), borders, shapes(7, 1))
 def test_convt(device, rng, dtype, bank, window, upsample, crop, shape):

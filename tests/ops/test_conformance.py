@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import vlnn
+from tests.devices import GPU
+from vlnn.cuda.conv.forcing import forcing
+from vlnn.cuda.conv.plan import tensor_method
 from vlnn.ops.shapes import four
 
 FOLDER = Path(__file__).parents[1] / "conformance" / "ops"
@@ -71,3 +74,12 @@ def test_recorded_call(case, device):
         compare(results, case["exactOutputs"], case)
     wanted = np.float32 if "-single" in case["id"] else np.float64
     assert all(result.dtype == wanted for result in results if result is not None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["vl_nnconv", "vl_nnconvt"])
+def test_recorded_convolutions_on_tensor_cores(op):
+    with forcing(tensor_method(vlnn.gpuDevice())):
+        for case in CASES:
+            if case["fn"] == op and "outputs" in case:
+                compare(call(case, GPU), case["outputs"], case, case.get("tol"))

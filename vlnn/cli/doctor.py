@@ -22,6 +22,7 @@ from vlnn.cuda.array import gather, gpuArray
 from vlnn.cuda.device import gpu_memory, gpuDevice
 from vlnn.ops import vl_nnconv, vl_nnpool, vl_nnrelu
 
+_TENSOR_CORE_SIZE = 64, 64  # a side and channels; smaller convolutions take the portable kernel
 _PACKAGES = ("numpy", "numba", "llvmlite", "scipy", "h5py", "pillow")
 _EXTRAS = {
     "cuda": ("numba-cuda", "cuda-bindings", "cuda-toolkit"),
@@ -123,7 +124,7 @@ def _examine(test: bool) -> dict[str, Any]:
     tests = {"cpu": _self_test(np.asarray, 6, 8)} if test else {}
     if test and gpu["available"]:
         simulated = gpu["capability"] == "0.0"
-        tests["gpu"] = _self_test(gpuArray, *((2, 2) if simulated else (32, 64)))
+        tests["gpu"] = _self_test(gpuArray, *((2, 2) if simulated else _TENSOR_CORE_SIZE))
     return report | {"tests": tests}
 
 

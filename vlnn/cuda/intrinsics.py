@@ -20,7 +20,7 @@ class _SimulatedShared:
     """With the simulator's own, two threads that ask at once can get different arrays."""
 
     @staticmethod
-    def array(shape: Any, dtype: Any) -> np.ndarray:
+    def array(shape: Any, dtype: Any, alignment: int = 0) -> np.ndarray:
         caller, arrays = sys._getframe(1), cuda.__getattr__("shared")._allocations
         return arrays.setdefault((caller.f_code, caller.f_lasti), np.empty(shape, dtype))
 

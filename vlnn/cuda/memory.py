@@ -5,6 +5,7 @@ import sys
 import threading
 import weakref
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,7 +20,7 @@ from vlnn.cuda.storage import Strided
 _GRAIN = 16  # a kernel may read a whole vector at the end of an array
 _SPARE_BLOCK = 16 << 20
 _SPARE_TOTAL = 128 << 20
-_COLLECTED_AT_ONCE = 32  # while under the peak, so that a whole step's dead delay no launch
+_COLLECTED_AT_ONCE = 16  # while under the peak, so that a whole step's dead delay no launch
 _HUGE = 4 << 30
 
 BAND = 512  # bytes on each side of a guarded buffer
@@ -80,6 +81,7 @@ class Pool:
         # swallow a Ctrl-C as __del__ would.
         self._expired: deque[_Lease] = deque()
         self._expire = self._expired.append
+        self._unwanted: list[Strided] = []
         # Small blocks are kept by size, which spares small ops two calls to the driver.
         self._spare: defaultdict[int, list[int]] = defaultdict(list)
         self._spare_bytes = 0
@@ -101,7 +103,7 @@ class Pool:
         """`cap` limits all that is in use."""
         size = size + -size % _GRAIN or _GRAIN
         with self._lock:
-            if self._expired:
+            if self._expired or self._unwanted:
                 roomy = cap is None and self._in_use + size <= self._peak
                 self._collect(_COLLECTED_AT_ONCE if roomy else sys.maxsize)
             address = self._take(size, cap) or self._take_after_emptying(size, cap)
@@ -116,6 +118,10 @@ class Pool:
             if self._in_use > self._peak:
                 self._peak = self._in_use
         return buffer
+
+    def drop_later(self, arrays: Iterable[Strided]) -> None:
+        """Hold them until the GPU has work again, or until their memory is wanted."""
+        self._unwanted += arrays
 
     def hand_on(self, address: int) -> None:
         """Put a buffer down to the work in hand, which is reusing it."""
@@ -170,6 +176,7 @@ class Pool:
                 self._driver.free(address)
 
     def _collect(self, most: int = sys.maxsize) -> None:
+        del self._unwanted[-most:]
         while self._expired and most:
             most -= 1
             lease = self._expired[0]  # no call until the books balance, so no Ctrl-C either

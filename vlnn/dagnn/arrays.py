@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from vlnn.base.backend import Array
 from vlnn.base.errors import ArgumentError, suggest
 from vlnn.cuda.array import gather, gpuArray
+from vlnn.cuda.device import gpu
 from vlnn.dagnn import options
 from vlnn.ops.data import channels_last, get_backend, is_empty, to_logical
 from vlnn.ops.shapes import four, physical, squeezed, text, trimmed
@@ -157,3 +158,9 @@ def moved(value: Any, device: str) -> Any:
         return value
     array = gpuArray(value) if device == "gpu" else gather(value)
     return channels_last(array) if array.ndim <= 4 else array
+
+
+def drop_later(values: Iterable[Any]) -> None:
+    """Call before letting go of many arrays: freeing them all at once would leave a GPU idle."""
+    if unwanted := [value for value in values if type(value) is gpuArray]:
+        gpu().pool.drop_later(unwanted)

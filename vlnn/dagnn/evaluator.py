@@ -25,7 +25,7 @@ from vlnn.dagnn.blocks import Loss
 from vlnn.dagnn.hooks import Hook, Step, watch_of
 from vlnn.dagnn.layer import Derivatives
 from vlnn.dagnn.plan import Backward, Forward, Node, Plan, Request, plan_for
-from vlnn.dagnn.records import Parameter, Variable
+from vlnn.dagnn.records import Parameter, Variable, forget_derivatives
 from vlnn.dagnn.repeats import Gauge
 from vlnn.ops.options import numbers
 
@@ -174,8 +174,7 @@ class Evaluation:
             if param._misordered:
                 param._reorder()
         if seeds and not net.accumulateParamDers:
-            for param in net.params:
-                param.der = None
+            forget_derivatives(net.params)
         ranks = [getattr(value, "ndim", 0) for value in values.values()]
         self._rank = max(ranks, default=4) if self.rank is None else self.rank
         self._on_gpu = net.device == "gpu" or any(map(arrays.on_gpu, values.values()))

@@ -6,14 +6,14 @@ import math
 import numbers
 import operator
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
 from vlnn.base.backend import Array
 from vlnn.base.errors import ArgumentError, FreedVariableError, UnknownNameError, suggest
-from vlnn.dagnn.arrays import Freed, Spec, as_value, describe, spec_of
+from vlnn.dagnn.arrays import Freed, Spec, as_value, describe, drop_later, spec_of
 from vlnn.dagnn.text import html_table, inert
 from vlnn.ops.data import channels_last, to_physical
 
@@ -159,6 +159,12 @@ class Parameter(Record):
 
     def __repr__(self) -> str:
         return f"<Parameter {self.name!r}: value {describe(self._value)}, der {describe(self.der)}>"
+
+
+def forget_derivatives(params: Collection[Parameter]) -> None:
+    drop_later([param.der for param in params])
+    for param in params:
+        param.der = None
 
 
 class Connection(Record):

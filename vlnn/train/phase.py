@@ -11,8 +11,9 @@ from vlnn.base.errors import Error, GraphError
 from vlnn.base.garbage import fewer_collections
 from vlnn.base.settings import settings
 from vlnn.cuda.device import synchronize
+from vlnn.dagnn.arrays import drop_later
 from vlnn.dagnn.hooks import Batch, Update, numbered, watch_of
-from vlnn.dagnn.records import Parameter
+from vlnn.dagnn.records import Parameter, forget_derivatives
 from vlnn.train import statistics
 from vlnn.train.batches import Share
 from vlnn.train.model import Model
@@ -107,8 +108,7 @@ class TrainingPhase(Phase):
             with self._placing_errors(share, "training"):
                 for hook in hooks:
                     hook.begin_batch(batch)
-                for param in self.learning:
-                    param.der = None
+                forget_derivatives(self.learning)
                 self._evaluate(share, fetched)
                 self.ranks.add_derivatives(self.learning)
                 updates, states = self._propose(divisor)
@@ -127,9 +127,10 @@ class TrainingPhase(Phase):
         return updates, states
 
     def _apply(self, updates: list[Update], states: dict[str, Any]) -> None:
-        params = self.model.graph.params
-        for update in updates:
-            params[update.param]._update(update.after)
+        drop_later([*self.optimizer.states.values(), *[update.before for update in updates]])
+        params = self.model.graph.params._among([update.param for update in updates])
+        for param, update in zip(params, updates, strict=True):
+            param._update(update.after)
         self.optimizer.states.update(states)
         self.model.store()
         if self.keeps_updates:

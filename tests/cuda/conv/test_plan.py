@@ -10,6 +10,7 @@ import vlnn
 from tests.cuda import dry as cards
 from tests.cuda.conv.cases import CASES, DIRECTIONS, geometry
 from vlnn.base.geometry import NO_EPILOGUE
+from vlnn.cli import doctor
 from vlnn.cuda.conv import forcing, plan
 from vlnn.cuda.conv.contraction import contractions
 
@@ -51,6 +52,21 @@ def test_every_shape_has_a_plan_within_the_workspace(limits, workspace):
 def test_the_order_of_choice(limits, itemsize, method):
     g = geometry((56, 56, 64, 32), (3, 3, 64, 128), pad=1)
     assert {plans_for(g, d, limits, itemsize)[0].method for d in DIRECTIONS} == {method}
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_a_small_convolution_is_one_launch(dry_h100, direction):
+    convolve(geometry((12, 12, 24, 1), (3, 3, 24, 20), pad=1), direction)
+    assert [launch.kernel.name for launch in dry_h100.launches] == ["conv_tiled"]
+
+
+def test_the_doctor_tries_the_tensor_cores(dry_h100):
+    doctor._worst_error(vlnn.gpuArray, *doctor._TENSOR_CORE_SIZE)
+    assert [launch.kernel.name for launch in dry_h100.launches].count("conv_wgmma") == 3
+
+
+def test_coordinates_past_32_bits_take_the_direct_kernel():
+    assert [one.method for one in plans_for(LARGE[-1], "forward")] == ["direct"]
 
 
 def test_a_small_workspace_does_not_turn_into_countless_launches():

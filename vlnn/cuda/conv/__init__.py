@@ -1,8 +1,8 @@
 """Convolution on the GPU.
 
 `contraction` turns a convolution into matrix products over views, `plan` picks a kernel for each,
-`program` lists its launches and `execute` runs them. The rest are the kernels: `portable` for any
-GPU, and `pack` and `tensor`, with their parts, for tensor cores.
+`program` lists its launches and `execute` runs them. The rest are the kernels: `tiled` and
+`portable` for any GPU, and `pack` and `tensor`, with their parts, for tensor cores.
 """
 
 from vlnn.cuda.conv.forcing import forced_method

@@ -1,6 +1,8 @@
-"""Loads and stores by address, for the tensor-core kernels."""
+"""Loads and stores that check their bounds, and those by address for the tensor-core kernels."""
 
 from typing import Any
+
+import numpy as np
 
 from vlnn.cuda.conv.contraction import View
 from vlnn.cuda.conv.layout import SHORT_SIDE
@@ -48,6 +50,24 @@ def _loader(count: int) -> Any:
     """load(address, y, x, height, width): a tuple of floats, which are zero outside the image."""
     load = f"ld.global.nc{_vector(count)} {registers(0, count)}, [${count}]"
     return ptx(_zeros(count) + _if_inside(count + 1, load), "f" * count, "lrrrr")
+
+
+def element_loader(real: Any) -> Any:
+    """load(source, offset, y, x, height, width): an element, or zero outside the image.
+
+    Written as a branch, each load would wait for the address of the one before.
+    """
+    size = np.dtype(real).itemsize
+
+    def twin(source: Any, offset: int, y: int, x: int, height: int, width: int) -> Any:
+        return source[offset] if 0 <= y < height and 0 <= x < width else real(0)
+
+    text = f"""{{.reg .b64 at;
+    cvta.to.global.u64 at, $1;
+    mad.lo.s64 at, $2, {size}, at;
+    mov.f{8 * size} $0, 0.0;
+    {_if_inside(3, f"ld.global.nc.f{8 * size} $0, [at]")}}}"""
+    return ptx(text, np.dtype(real).char, "llrrrr", twin=twin)
 
 
 def _storer(count: int) -> Any:

@@ -23,6 +23,7 @@ _divide_words = ptx(
     "rr",
     "rrrr",
     pure=True,
+    twin=lambda index, value, *_: divmod(index, value),
 )
 
 

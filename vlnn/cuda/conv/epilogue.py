@@ -8,6 +8,8 @@ import numpy as np
 from vlnn.base.backend import Array
 from vlnn.base.geometry import Epilogue
 from vlnn.cuda.arguments import Prepared
+from vlnn.cuda.conv.addressing import inside
+from vlnn.cuda.conv.contraction import View
 from vlnn.cuda.flags import ADDED, BIASED, NORMALISED, RECTIFIED, flags_of
 from vlnn.cuda.intrinsics import cuda, device_function
 from vlnn.cuda.storage import Strided
@@ -66,3 +68,13 @@ def finished(value: Any, steps: Steps, offset: int, real: Any) -> Any:
     if steps.flags & ADDED:
         value += steps.residual[offset]
     return rectify(value, steps.leak) if steps.flags & RECTIFIED else value
+
+
+@device_function
+def store_finished(
+    out: Any, view: View, base: int, row: Any, column: Any, value: Any, steps: Any, real: Any
+) -> None:
+    """`row` and `column` are points."""
+    if inside(view, row[1] + column[1], row[2] + column[2]):
+        offset = base + row[0] + column[0]
+        out[offset] = finished(real(value), steps, offset, real)

@@ -1,5 +1,6 @@
 """How work is shared among blocks, and how the packed operand lies in memory."""
 
+import math
 from typing import Literal, NamedTuple
 
 from vlnn.base.geometry import ceil_div
@@ -38,6 +39,12 @@ def gather_for(view: View) -> Access:
 def run_of(view: View) -> int:
     """How many indices in turn along its second axis are channels of one pixel."""
     return view.second.inner_size.value if view.second.inner == (1, 0, 0) else 1
+
+
+def runs_deep(view: View) -> bool:
+    """Whether its neighbours along the second axis are at least as near as along the first."""
+    first, second = (abs(axis.inner.offset) or math.inf for axis in view[:2])
+    return second <= first
 
 
 def taps_of(problem: Contraction) -> int:

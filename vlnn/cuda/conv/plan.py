@@ -20,6 +20,7 @@ from vlnn.cuda.conv.layout import (
     PackedTile,
     Scaling,
     gather_for,
+    runs_deep,
     store_for,
     tensor_steps,
 )
@@ -37,7 +38,7 @@ _MOST_STEPS = 256  # summed in float32 by one block, which keeps the error near 
 _FEWEST_STEPS = 8  # in a pass
 _MOST_PASSES = 1024  # in all bands; with more, the host could not keep up
 _MOST_PACKED = 128 << 20  # passes this long already hide their launches
-_LARGEST_SIDE = 1 << 28  # the tensor-core kernel's coordinates have 32 bits
+_LARGEST_SIDE = 1 << 28  # the coordinates of all but the direct kernel have 32 bits
 
 # Estimates in cycles of one multiprocessor, fitted to timings on an H100.
 _LAUNCH = 6000
@@ -45,6 +46,9 @@ _BYTES_A_CYCLE = 12
 _STEP = {"runs": 1140, "quads": 1170, "pairs": 1560, "scalars": 1840}
 _COLUMN = {"each step": 10.5, "each step, or skip": 11.5, "once": 7}  # in a step
 _STORE = {"quads": 24, "pairs": 34, "scalars": 80}  # of a column
+_TILED_STEP = {4: 1360, 8: 3400}  # by the size of an element
+_HOST_CALL, _HOST_LAUNCH = 19600, 13000  # Python's time for a call that recurs
+_HOST_SHARE = 0.25  # of the wait for it that counts; more would slow networks on one image
 _WORTHWHILE = 0.93  # of the plain products' time, for a blocked one to earn its extra kernel
 
 
@@ -111,23 +115,41 @@ def _split_counts(tiles: int, steps: int, slots: int, fewest: int = 1) -> set[in
     return {min(max(splits, fewest), steps) for splits in (fewest, *filling, *some)}
 
 
-def _portable_plans(problem: Contraction, target: Target) -> Iterator[Plan]:
-    limits = target.limits
-    side = 16 if limits.preferred_threads >= 256 else 2
-    rows, columns, depth = problem.sizes
-    run = min(problem.left.second.inner_size.value, 32)
-    for method, tile, slots, step_cycles, fixed_cycles in (
-        ("tiled", (4 * side, 4 * side, side), 1, 700 * target.itemsize, 16000),
-        ("direct", (1, 1, 1), 512, 300 + 700 / run, 2500),
-    ):
-        tiles = problem.groups * ceil_div(rows, tile[0]) * ceil_div(columns, tile[1])
-        steps, slots = ceil_div(depth, tile[2]), slots * limits.multiprocessors
-        for splits in _split_counts(tiles, steps, slots):
-            partial = _partial_bytes(problem, columns, splits, target) if splits > 1 else 0
-            waves = ceil_div(tiles * splits, slots)
-            cycles = _LAUNCH + waves * (ceil_div(steps, splits) * step_cycles + fixed_cycles)
-            plan = Plan(cycles, method, tile, splits, partial_bytes=partial)
-            yield plan._replace(cycles=cycles + _finishing_cycles(plan, target))
+def _split_plans(
+    problem: Contraction,
+    plan: Plan,
+    slots: int,
+    cycles: Callable[[int, int], float],
+    target: Target,
+) -> Iterator[Plan]:
+    """A portable kernel with each count of splits. `cycles` takes the waves and an item's steps."""
+    (rows, columns, depth), tile = problem.sizes, plan.tile
+    tiles = problem.groups * ceil_div(rows, tile[0]) * ceil_div(columns, tile[1])
+    steps, slots = ceil_div(depth, tile[2]), slots * target.limits.multiprocessors
+    for splits in _split_counts(tiles, steps, slots):
+        partial = _partial_bytes(problem, columns, splits, target) if splits > 1 else 0
+        split = plan._replace(splits=splits, partial_bytes=partial)
+        product = _LAUNCH + cycles(ceil_div(tiles * splits, slots), ceil_div(steps, splits))
+        yield split._replace(cycles=product + _finishing_cycles(split, target))
+
+
+def _direct_plans(problem: Contraction, target: Target) -> Iterator[Plan]:
+    step = 300 + 700 / min(problem.left.second.inner_size.value, 32)
+
+    def cycles(waves: int, steps: int) -> float:
+        return waves * (steps * step + 2500)
+
+    return _split_plans(problem, Plan(0, "direct", (1, 1, 1)), 512, cycles, target)
+
+
+def _tiled_plans(problem: Contraction, target: Target) -> Iterator[Plan]:
+    def cycles(waves: int, steps: int) -> float:
+        """A second block on a multiprocessor hides the first one's waiting."""
+        return 2000 + steps * 530 + waves * (steps * _TILED_STEP[target.itemsize] + 2300)
+
+    span = 32 if target.limits.preferred_threads >= 256 else 8
+    plan = Plan(0, "tiled", (span, span, 2 * span), swapped=not runs_deep(problem.out))
+    return _split_plans(problem.swapped() if plan.swapped else problem, plan, 1, cycles, target)
 
 
 def _tensor_pricer(problem: Contraction, target: Target) -> Callable[[Plan], Plan]:
@@ -232,15 +254,24 @@ def _fits_32_bit_coordinates(problem: Contraction) -> bool:
     )
 
 
+def _with_the_hosts_time(plan: Plan) -> Plan:
+    """A lone small call waits for Python and one in a network does not, yet they share a plan."""
+    launches = 1 + bool(plan.packed_bytes) + (plan.scaling == "once") + bool(plan.partial_bytes)
+    waiting = max(_HOST_CALL + launches * _HOST_LAUNCH - plan.cycles, 0)
+    return plan._replace(cycles=plan.cycles + _HOST_SHARE * waiting)
+
+
 def candidates(problem: Contraction, direction: Direction, target: Target) -> list[Plan]:
-    """A plain product always has one: the portable kernels take any shape with no scratch."""
-    portable = () if problem.skips or problem.addends > 1 else _portable_plans(problem, target)
-    plans = [plan for plan in portable if plan.scratch_bytes <= target.workspace]
-    method = tensor_method(target.limits)
-    if method and target.itemsize == 4 and _fits_32_bit_coordinates(problem):
+    """A plain product always has one: the direct kernel takes any shape with no scratch."""
+    plain, short = not problem.skips and problem.addends == 1, _fits_32_bit_coordinates(problem)
+    plans = list(_direct_plans(problem, target)) if plain else []
+    if plain and short:
+        plans += _tiled_plans(problem, target)
+    if short and target.itemsize == 4 and (method := tensor_method(target.limits)):
         plans += _tensor_plans(
             problem, direction, "mma" if target.only == "mma" else method, target
         )
+    plans = [_with_the_hosts_time(one) for one in plans if one.scratch_bytes <= target.workspace]
     return [plan for plan in plans if plan.method == target.only] or plans
 
 

@@ -1,29 +1,18 @@
-"""Contractions for any GPU, either type and the simulator, and the sum of split results."""
+"""Kernels with a thread for each result: a contraction of any shape, and sums of split results."""
 
 from typing import Any
 
 import numpy as np
 
 from vlnn.cuda.conv.addressing import assign, divide, inside, locate, steps_of
-from vlnn.cuda.conv.contraction import Axis, Contraction, View
-from vlnn.cuda.conv.epilogue import finished
+from vlnn.cuda.conv.contraction import Contraction, View
+from vlnn.cuda.conv.epilogue import finished, store_finished
 from vlnn.cuda.conv.layout import Share
-from vlnn.cuda.intrinsics import cuda, device_function
+from vlnn.cuda.intrinsics import cuda
 from vlnn.cuda.kernel import Kernel, Pointer, kernel, specialised
 
 _RUN = 32  # terms summed in the data's type before they join a float64 total
-_STEPS_IN_A_RUN = 8
 _ADDENDS_IN_FLIGHT = 8
-
-
-@device_function
-def _store(
-    out: Any, view: View, base: int, row: Any, column: Any, value: Any, steps: Any, real: Any
-) -> None:
-    """`row` and `column` are points."""
-    if inside(view, row[1] + column[1], row[2] + column[2]):
-        offset = base + row[0] + column[0]
-        out[offset] = finished(real(value), steps, offset, real)
 
 
 @specialised
@@ -67,81 +56,9 @@ def direct_kernel(real: Any, threads: int) -> Kernel:
                 k, remaining = k + run, remaining - run
             base = split * share.split_offset + group * problem.out.group_offset
             points = locate(problem.out.first, row), locate(problem.out.second, column)
-            _store(out, problem.out, base, points[0], points[1], total, steps, real)
+            store_finished(out, problem.out, base, points[0], points[1], total, steps, real)
 
     return conv_direct
-
-
-@specialised
-def tiled_kernel(real: Any, side: int) -> Kernel:
-    """`side` x `side` threads, each with 4 x 4 results, over operands staged in shared memory."""
-    span = 4 * side
-    pitch = span + 1  # spreads a step's stores over the banks
-
-    @device_function
-    def stage(source: Any, view: View, points: Any, k: int, tile: Any) -> None:
-        line, lane = divmod(cuda.threadIdx.x, side)
-        offset, y, x = locate(view.second, k + lane)
-        for i in range(4):
-            at, value = line + side * i, real(0)
-            if inside(view, points[at, 1] + y, points[at, 2] + x):
-                value = source[points[at, 0] + offset]
-            tile[lane, at] = value
-
-    @device_function
-    def aim(axis: Axis, first: int, base: int, points: Any) -> None:
-        for at in range(cuda.threadIdx.x, span, side * side):
-            offset, points[at, 1], points[at, 2] = locate(axis, first + at)
-            points[at, 0] = base + offset
-
-    @kernel(side * side)
-    def conv_tiled(
-        left: Pointer,
-        right: Pointer,
-        out: Pointer,
-        steps: Pointer,
-        problem: Contraction,
-        share: Share,
-    ) -> None:
-        rows = cuda.shared.array((span, 3), np.int64)
-        columns = cuda.shared.array((span, 3), np.int64)
-        a = cuda.shared.array((side, pitch), real)
-        b = cuda.shared.array((side, pitch), real)
-        part = cuda.local.array(16, real)
-        total = cuda.local.array(16, np.float64)
-        line, lane = divmod(cuda.threadIdx.x, side)
-        for item in range(cuda.blockIdx.x, share.items, cuda.gridDim.x):
-            split, row_tile, group, column_tile = assign(share, item)
-            aim(problem.left.first, row_tile * span, group * problem.left.group_offset, rows)
-            aim(
-                problem.right.first, column_tile * span, group * problem.right.group_offset, columns
-            )
-            for i in range(16):
-                part[i] = total[i] = 0
-            first, count = steps_of(share, split)
-            cuda.syncthreads()
-            for step in range(count):
-                stage(left, problem.left, rows, (first + step) * side, a)
-                stage(right, problem.right, columns, (first + step) * side, b)
-                cuda.syncthreads()
-                for k in range(side):
-                    for i in range(16):
-                        part[i] += a[k, line + side * (i >> 2)] * b[k, lane + side * (i & 3)]
-                cuda.syncthreads()
-                if step % _STEPS_IN_A_RUN == _STEPS_IN_A_RUN - 1 or step == count - 1:
-                    for i in range(16):
-                        total[i] += part[i]
-                        part[i] = 0
-            aim(problem.out.first, row_tile * span, 0, rows)
-            aim(problem.out.second, column_tile * span, 0, columns)
-            cuda.syncthreads()
-            base = split * share.split_offset + group * problem.out.group_offset
-            for i in range(16):
-                row, column = rows[line + side * (i >> 2)], columns[lane + side * (i & 3)]
-                _store(out, problem.out, base, row, column, total[i], steps, real)
-            cuda.syncthreads()
-
-    return conv_tiled
 
 
 @specialised
@@ -160,7 +77,9 @@ def finishing_kernel(real: Any, threads: int) -> Kernel:
             for split in range(share.steps):
                 total += np.float64(partial[at + split * share.split_offset])
             points = locate(view.first, row), locate(view.second, share.first_column + column)
-            _store(out, view, group * view.group_offset, points[0], points[1], total, steps, real)
+            store_finished(
+                out, view, group * view.group_offset, points[0], points[1], total, steps, real
+            )
 
     return conv_finish
 

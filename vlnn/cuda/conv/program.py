@@ -9,8 +9,17 @@ from vlnn.base.geometry import ceil_div
 from vlnn.cuda.arguments import Prepared
 from vlnn.cuda.conv import portable
 from vlnn.cuda.conv.contraction import Contraction, dense_view
-from vlnn.cuda.conv.layout import PackedTile, Share, gather_for, store_for, taps_of, tensor_steps
+from vlnn.cuda.conv.layout import (
+    PackedTile,
+    Share,
+    gather_for,
+    runs_deep,
+    store_for,
+    taps_of,
+    tensor_steps,
+)
 from vlnn.cuda.conv.plan import Plan, Target, packed_tile
+from vlnn.cuda.conv.tiled import tiled_kernel
 from vlnn.cuda.divisors import divisor
 from vlnn.cuda.driver import WAVES
 from vlnn.cuda.kernel import Kernel
@@ -101,7 +110,7 @@ def _portable_calls(
     if plan.method == "direct":
         kernel, each = portable.direct_kernel(real, threads), threads
     else:
-        kernel, each = portable.tiled_kernel(real, plan.tile[2]), 1
+        kernel, each = tiled_kernel(real, plan.tile[0], *map(runs_deep, problem[:2])), 1
     operands, constants = ("left", "right", out, epilogue), (Prepared(problem), Prepared(share))
     yield Call(kernel, _blocks(share.items, each, target), operands, constants)
 
