@@ -48,18 +48,16 @@ def _donors(tape: Tape) -> dict[int, int]:
     """For a region, an earlier one of its size whose buffer there is room to keep for it."""
     calls = [entry.work for entry in tape.entries if type(entry.work) is Call]
     shown = {region for call in calls for region in call.given}  # it may still hold them
+    reusable = {life.region: life for life in lives(tape) if life.region not in shown}
     room, donors = _room(tape), {}
-    offers: defaultdict[int, list[Life]] = defaultdict(list)
-    for life in lives(tape):
-        spent = (one for one in offers[life.size] if one.last < life.first)
-        if latest := max(spent, key=lambda one: one.last, default=None):
-            meanwhile = room[latest.last + 1 : life.first]
-            if (meanwhile >= life.size).all():
-                meanwhile -= life.size
-                offers[life.size].remove(latest)
-                donors[life.region] = latest.region
-        if life.region not in shown and life.last < len(tape.entries):
-            offers[life.size].append(life)
+    idle: defaultdict[int, list[Life]] = defaultdict(list)  # by size, the latest last
+    for k, entry in enumerate(tape.entries):
+        for region, size in entry.fresh:
+            if idle[size] and ((meanwhile := room[idle[size][-1].last + 1 : k]) >= size).all():
+                meanwhile -= size
+                donors[region] = idle[size].pop().region
+        for life in (reusable[region] for region in entry.spent if region in reusable):
+            idle[life.size].append(life)
     return donors
 
 
