@@ -114,10 +114,10 @@ load_run = ptx(
     mov.u64 at, zeros;
     {_if_inside(17, "mov.u64 at, $16")}
     {_RUN}}}""",
-    "f" * 16,
+    "f[16]",
     "lrrrr",
 )
-"""Like `load_four`, four times, 16 elements apart. Loading zeros is cheaper than setting them."""
+"""Fills an array by `load_four`s 16 elements apart. Loading zeros is cheaper than setting them."""
 
 
 @device_function

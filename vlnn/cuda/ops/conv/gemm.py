@@ -261,13 +261,15 @@ def _merged_phases(size: int, window: int, stride: int, pad: int, merged: int) -
 
 
 def _dgrad(g: ConvGeometry, v: _Phases, h: _Phases) -> Gemm:
+    """Pixels go from right to left, as the taps do, so that `layout.reusing_taps` applies."""
     channels, filters = g.channels // g.groups, g.filters // g.groups
+    last = (h.cells - 1) * h.merged
     outputs = _matrix(
         g.output_shape,
-        _pixels(g.batch, v.cells, h.cells, v.merged, h.merged),
+        _pixels(g.batch, v.cells, h.cells, v.merged, -h.merged),
         _patch(v.taps, h.taps, filters, -v.reach, -h.reach),
         _Digit(g.groups, _CHANNEL, filters),
-        (v.first_cell, h.first_cell),
+        (v.first_cell, h.first_cell + last),
     )
     weights = _matrix(
         g.filter_shape,
@@ -278,10 +280,10 @@ def _dgrad(g: ConvGeometry, v: _Phases, h: _Phases) -> Gemm:
     )
     data = _matrix(
         g.input_shape,
-        _pixels(g.batch, v.cells, h.cells, v.merged * g.stride_y, h.merged * g.stride_x),
+        _pixels(g.batch, v.cells, h.cells, v.merged * g.stride_y, -h.merged * g.stride_x),
         _patch(v.phases, h.phases, channels, g.dilate_y, g.dilate_x),
         _Digit(g.groups, _CHANNEL, channels),
-        (v.first_position, h.first_position),
+        (v.first_position, h.first_position + last * g.stride_x),
     )
     return Gemm(outputs, weights, data, g.groups)
 

@@ -17,6 +17,7 @@ from vlnn.cuda.ops.conv.layout import (
     is_row_major,
     k_steps,
     load_pattern,
+    reusing_taps,
     store_pattern,
     taps_of,
 )
@@ -54,6 +55,7 @@ def _tile_schedule(
         split_size,
         divisor(taps),
         gemm.mnk[2] // taps,
+        divisor(reusing_taps(gemm.a)),
     )
 
 

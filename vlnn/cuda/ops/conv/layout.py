@@ -56,6 +56,13 @@ def taps_of(gemm: Gemm) -> int:
     return k // run if gemm.masks_taps or run % BLOCK_K == 0 else 1
 
 
+def reusing_taps(matrix: Matrix) -> int:
+    """The filter's width, if each of its taps moves A's even rows to where the odd ones were."""
+    rows, columns = matrix[:2]
+    paired = rows.inner == columns.middle and rows.inner_size.value % 2 == 0
+    return columns.middle_size.value if paired and load_pattern(matrix) == "contiguous" else 1
+
+
 def k_steps(gemm: Gemm) -> int:
     taps = taps_of(gemm)
     return taps * ceil_div(gemm.mnk[2], taps * BLOCK_K)
@@ -76,6 +83,7 @@ class TileSchedule(NamedTuple):
     split_offset: int  # between the partial results of two slices
     taps: Divisor  # consecutive K steps take the same channels of each tap, which L1 still holds
     tap_length: int
+    reusing_taps: Divisor  # in each run of so many steps, all but the first reuse a row of A
 
 
 class PackedTile(NamedTuple):

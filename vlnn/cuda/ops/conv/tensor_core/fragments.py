@@ -2,6 +2,9 @@
 
 A thread has two neighbouring rows. Of each 16 indices along K or N it has four neighbours, and the
 three other threads of its quad have the rest.
+
+Where the rows are neighbouring pixels, the filter's next tap reads in the first row what this tap
+read in the second. Such a step *reuses* that row, and loads and converts only the new second one.
 """
 
 from typing import Any
@@ -15,6 +18,7 @@ from vlnn.cuda.ops.conv.gemm import Matrix
 from vlnn.cuda.ops.conv.layout import COORDINATE_BYTES, PackedTile, Scaling
 from vlnn.cuda.ops.conv.tensor_core.split_fp16 import (
     larger_pair_across_lanes,
+    next_row_extremes,
     pair_splitter,
     row_extremes,
     scaling_for,
@@ -39,17 +43,16 @@ def _my_coordinate(coordinates: int) -> int:
 
 
 @device_function
-def _load_runs(raw: Any, matrix: Matrix, rows: Any, coordinates: int) -> None:
+def _load_runs(raw: Any, matrix: Matrix, rows: Any, coordinates: int, reuses: bool) -> None:
     offset, y, x = access.read_shared_coordinate(coordinates)
     coordinate = offset + 16 * (cuda.threadIdx.x & 3), y, x
-    for r in range(2):
-        values = access.load_run(access.at_sum(matrix, rows[r], coordinate))
-        for k in range(16):
-            raw[r, k] = values[k]
+    if not reuses:
+        access.load_run(raw[0], access.at_sum(matrix, rows[0], coordinate))
+    access.load_run(raw[1], access.at_sum(matrix, rows[1], coordinate))
 
 
 @device_function
-def _load_quads(raw: Any, matrix: Matrix, rows: Any, coordinates: int) -> None:
+def _load_quads(raw: Any, matrix: Matrix, rows: Any, coordinates: int, _: bool) -> None:
     for j in range(4):
         coordinate = access.read_shared_coordinate(
             _my_coordinate(coordinates) + 16 * j * COORDINATE_BYTES
@@ -61,7 +64,7 @@ def _load_quads(raw: Any, matrix: Matrix, rows: Any, coordinates: int) -> None:
 
 
 @device_function
-def _load_pairs(raw: Any, matrix: Matrix, rows: Any, coordinates: int) -> None:
+def _load_pairs(raw: Any, matrix: Matrix, rows: Any, coordinates: int, _: bool) -> None:
     """It uses short coordinates, since reading them costs as much as reading the data."""
     address, y, x = rows[0]
     here = access.shorten(y, x)
@@ -73,7 +76,7 @@ def _load_pairs(raw: Any, matrix: Matrix, rows: Any, coordinates: int) -> None:
 
 
 @device_function
-def _load_scalars(raw: Any, matrix: Matrix, rows: Any, coordinates: int) -> None:
+def _load_scalars(raw: Any, matrix: Matrix, rows: Any, coordinates: int, _: bool) -> None:
     for k in range(16):
         coordinate = access.read_shared_coordinate(
             _my_coordinate(coordinates) + 4 * k * COORDINATE_BYTES
@@ -94,29 +97,49 @@ round_to_tf32 = ptx("cvt.rn.tf32.f32 $0, $1;", "r", "f", pure=True)
 
 
 @device_function
-def _round_all(raw: Any, a: Any, row_scales: Any) -> tuple[int, int]:
+def _round_all(raw: Any, a: Any, row_scales: Any, extremes: Any, reuses: bool) -> Any:
+    if reuses:
+        for k in range(16):
+            a[2 * k] = a[2 * k + 1]
+    else:
+        for k in range(16):
+            a[2 * k] = round_to_tf32(raw[0, k])
     for k in range(16):
-        a[2 * k], a[2 * k + 1] = round_to_tf32(raw[0, k]), round_to_tf32(raw[1, k])
-    return 0, 0
+        a[2 * k + 1] = round_to_tf32(raw[1, k])
+    return extremes
 
 
 def converter(method: str, tile: PackedTile) -> Any:
-    """convert(raw, A for the MMAs, row scales), which gives the extremes that `underflow` needs."""
+    """convert(raw, A for the MMAs, row scales, the last step's extremes, whether it reuses a row).
+
+    It gives the extremes that `underflow` needs: the rows' largest magnitudes, and the smallest
+    that this thread has.
+    """
     if tile.operands == "tf32":
         return _round_all
-    split_pair, extremes = pair_splitter(tile.planes), row_extremes(method)
+    split_pair = pair_splitter(tile.planes)
+    of_both_rows, of_next_row = row_extremes(method), next_row_extremes(method)
 
     @device_function
-    def split(raw: Any, a: Any, row_scales: Any) -> tuple[int, int]:
-        """Gives the rows' largest magnitudes, and the smallest that this thread has."""
-        largest, smallest = extremes(raw)
+    def split_row(raw: Any, a: Any, r: int, up: Any) -> None:
+        for k in range(8):
+            pair = split_pair(raw[r, 2 * k] * up, raw[r, 2 * k + 1] * up)
+            a[2 * k + r], a[16 + 2 * k + r] = pair
+
+    @device_function
+    def split(raw: Any, a: Any, row_scales: Any, extremes: Any, reuses: bool) -> Any:
+        if reuses:
+            largest, smallest = of_next_row(raw[1], extremes)
+            for k in range(16):
+                a[2 * k] = a[2 * k + 1]
+        else:
+            largest, smallest = of_both_rows(raw)
         largest = larger_pair_across_lanes(larger_pair_across_lanes(largest, 1), 2)
-        magnitudes = unpack_bf16(largest)
-        for r in range(2):
-            up, row_scales[r] = scaling_for(magnitudes[r])
-            for k in range(8):
-                pair = split_pair(raw[r, 2 * k] * up, raw[r, 2 * k + 1] * up)
-                a[2 * k + r], a[16 + 2 * k + r] = pair
+        first, second = unpack_bf16(largest)
+        (first, row_scales[0]), (second, row_scales[1]) = scaling_for(first), scaling_for(second)
+        if not reuses:
+            split_row(raw, a, 0, first)
+        split_row(raw, a, 1, second)
         return largest, smallest
 
     return split

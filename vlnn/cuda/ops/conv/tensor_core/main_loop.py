@@ -33,7 +33,7 @@ from vlnn.cuda.jit.kernel import Kernel, Pointer, kernel, specialised
 from vlnn.cuda.lang.indexing import int32
 from vlnn.cuda.lang.intrinsics import cuda, device_function, ptx
 from vlnn.cuda.ops.conv import access
-from vlnn.cuda.ops.conv.addressing import k_steps_of, work_tile32
+from vlnn.cuda.ops.conv.addressing import divide32, k_steps_of, work_tile32
 from vlnn.cuda.ops.conv.gemm import Gemm, Matrix
 from vlnn.cuda.ops.conv.layout import PackedTile, Pattern, Scaling, TileSchedule
 from vlnn.cuda.ops.conv.tensor_core import fragments, mma, store, underflow
@@ -85,10 +85,14 @@ def tensor_core_kernel(
     prefetch_residual, store_tile = store.prefetcher(tile), store.storer(tile, stores)
     update_bounds, repair = underflow.bounds_updater(tile), underflow.repairer(tile, block_m)
     find_suspects = underflow.suspect_finder(tile)
-    is_scaled, is_hopper = scaling != "never", method == "wgmma"
+    is_scaled, is_hopper, may_reuse = scaling != "never", method == "wgmma", loads == "contiguous"
     stage_bytes, coordinates_at = tile.stage_bytes, tile.coordinates_at
     my_columns, my_products = tile.columns // 4, tile.columns // 2
     my_bounds = 2 + tile.columns // 32
+
+    @device_function
+    def coordinates_in(smem: int, index: int) -> int:
+        return smem + index * stage_bytes + coordinates_at
 
     @device_function
     def locate_in_a(a: int, matrix: Matrix, schedule: TileSchedule, work: int) -> Any:
@@ -132,7 +136,7 @@ def tensor_core_kernel(
             producer = produce(smem, ahead, schedule, packed_at, producer)
         next_position, rows = locate_in_a(a_at, gemm.a, schedule, np.int64(cuda.blockIdx.x))
         wait_full(smem, 0, 0)
-        load_a(raw, gemm.a, rows, smem + coordinates_at)
+        load_a(raw, gemm.a, rows, coordinates_in(smem, 0), False)
 
         next_work, current, upcoming, phase = cuda.blockIdx.x, int32(stages - 1), int32(0), int32(0)
         while next_work < schedule.tiles:  # range() would divide, and a call serialises wgmma
@@ -141,16 +145,22 @@ def tensor_core_kernel(
                 total[0, c] = total[1, c] = 0
             for i in range(my_bounds):
                 bounds[i] = 0
+            for i in range(16):  # no tile's first step reuses a row, but ptxas cannot tell
+                a_mma[2 * i + 1] = 0
             if not is_scaled:
                 clear_sums()
-            remaining = int32(k_steps_of(schedule, position[0])[1])
+            first, count = k_steps_of(schedule, position[0])
+            tap = int32(divide32(schedule.first_step + first, schedule.reusing_taps)[1])
+            remaining, reuses, extremes = int32(count), False, (int32(0), int32(0))
             while remaining > 0:
                 remaining = int32(remaining - 1)
                 previous, current = current, upcoming
                 stage = smem + current * stage_bytes
 
                 # Scale this step's A and split it into (hi, lo), or round it. That frees `raw`.
-                largest, smallest = convert_a(raw, a_mma, row_scales)
+                extremes = convert_a(raw, a_mma, row_scales, extremes, reuses)
+                tap = int32(0 if tap + 1 == int32(schedule.reusing_taps.value) else tap + 1)
+                reuses = may_reuse & (tap != 0) & (remaining != 0)
 
                 # In a tile's last step, the next loads of A belong to the next tile.
                 if remaining == 0:
@@ -166,9 +176,9 @@ def tensor_core_kernel(
                     phase = int32(phase + (upcoming == 0))
                     wait_full(smem, upcoming, phase)
                     if is_hopper:  # within the branch, or ptxas would move them among the wgmmas
-                        load_a(raw, gemm.a, rows, smem + upcoming * stage_bytes + coordinates_at)
+                        load_a(raw, gemm.a, rows, coordinates_in(smem, upcoming), reuses)
                 if not is_hopper:
-                    load_a(raw, gemm.a, rows, smem + upcoming * stage_bytes + coordinates_at)
+                    load_a(raw, gemm.a, rows, coordinates_in(smem, upcoming), reuses)
 
                 # Issue this step's wgmmas. mma.sync is synchronous, and is left to `finish_mmas`.
                 start_mmas(a_mma, stage)
@@ -176,7 +186,7 @@ def tensor_core_kernel(
                 # Refill the stage of the previous step, which all warps have left.
                 producer = produce(smem, previous, schedule, packed_at, producer)
                 if is_scaled:
-                    update_bounds(bounds, largest, smallest, stage)
+                    update_bounds(bounds, extremes[0], extremes[1], stage)
 
                 # Undo the scales, and add the step's products to the float32 totals.
                 finish_mmas(products, a_mma, stage)
@@ -193,7 +203,7 @@ def tensor_core_kernel(
                     operands = a_at, access.address_of(b)
                     repair(total, bounds, suspects, gemm, schedule, work, operands)
                     if not is_hopper:  # so that the repair can use A's registers
-                        load_a(raw, gemm.a, rows, smem + upcoming * stage_bytes + coordinates_at)
+                        load_a(raw, gemm.a, rows, coordinates_in(smem, upcoming), False)
             results = locate_in_out(out_at, gemm.out, schedule, position)
             store_tile(total, gemm.out, results, epilogue, residual_at - out_at, stage)
 
