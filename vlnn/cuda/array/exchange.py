@@ -14,6 +14,7 @@ from vlnn.base.errors import DataTypeError, DeviceError, ExchangeError
 from vlnn.cuda.array.views import Views, checked_dtype
 from vlnn.cuda.runtime.device import gpu
 from vlnn.cuda.runtime.launch import mark_foreign
+from vlnn.cuda.runtime.memory import drop_derived
 
 _A = TypeVar("_A", bound=Views)
 
@@ -37,7 +38,10 @@ def _relabelled(capsule: Any, device: tuple[int, int]) -> Any:
     return capsule
 
 
-def _description(array: Views) -> dict[str, Any]:
+def _export(array: Views) -> dict[str, Any]:
+    if not array._owner.exported:
+        array._owner.exported = True
+        drop_derived([array])
     return {
         "version": 3,
         "shape": array.shape,
@@ -49,7 +53,7 @@ def _description(array: Views) -> dict[str, Any]:
 
 def to_interface(array: Views) -> dict[str, Any]:
     mark_foreign()
-    description = _description(array) | {"stream": _OUR_STREAM}
+    description = _export(array) | {"stream": _OUR_STREAM}
     return description if array.size else description | {"data": (0, False)}
 
 
@@ -60,7 +64,7 @@ def to_capsule(array: Views, stream: int | None, max_version: Any) -> Any:
     elsewhere = stream not in (None, 0, _OUR_STREAM)
     if elsewhere and stream != _NO_STREAM:
         device.checked(device.driver.order, _OUR_STREAM, stream)
-    holder = SimpleNamespace(__array_interface__=_description(array))
+    holder = SimpleNamespace(__array_interface__=_export(array))
     holder.keeps = device.external.open(array, other_streams=True) if elsewhere else array
     capsule = np.asarray(holder).__dlpack__(max_version=max_version)
     return _relabelled(capsule, (CUDA, device.ordinal))

@@ -36,6 +36,7 @@ class Kernel:
     threads: int = BLOCK  # in a block; grids and blocks have one dimension
     shared_bytes: int = 0  # dynamic shared memory
     blocks_per_sm: int = 1  # as in `__launch_bounds__`: it caps the registers, for occupancy
+    packs: bool = False  # it fills one new buffer, and later kernels only read that
     variant: tuple[Any, ...] = ()  # the arguments of its `@specialised` factory
     vector_width: int = 0  # set by `of_width`
 
@@ -52,9 +53,9 @@ ItemLaunch = tuple[Kernel, int, int, Any]
 
 
 def kernel(
-    threads: int = BLOCK, shared_bytes: int = 0, blocks_per_sm: int = 1
+    threads: int = BLOCK, shared_bytes: int = 0, blocks_per_sm: int = 1, packs: bool = False
 ) -> Callable[[Callable[..., None]], Kernel]:
-    return lambda body: Kernel(body, threads, shared_bytes, blocks_per_sm)
+    return lambda body: Kernel(body, threads, shared_bytes, blocks_per_sm, packs)
 
 
 def specialised(factory: Callable[_P, Kernel]) -> Callable[_P, Kernel]:

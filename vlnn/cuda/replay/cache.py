@@ -12,10 +12,12 @@ from vlnn.base.settings import settings
 from vlnn.cuda.array import gpuArray
 from vlnn.cuda.forcing import forced_method
 from vlnn.cuda.replay.buffer_reuse import with_buffer_reuse
-from vlnn.cuda.replay.cuda_graph import as_cuda_graph
+from vlnn.cuda.replay.launch_list import LaunchList
+from vlnn.cuda.replay.prepacking import PrepackedList
 from vlnn.cuda.replay.recorder import record_launches
 from vlnn.cuda.runtime.device import gpu
 from vlnn.cuda.runtime.launch import may_replay
+from vlnn.cuda.runtime.memory import drop_derived
 
 _RECORDED_RUN = 3  # by then everything is compiled, and a fourth run is likely
 _CONSTANTS = {type(None), bool, int, float, str, np.float32, np.float64, np.int64}
@@ -69,7 +71,7 @@ class ReplayCache:
         inputs: Sequence[Any],
         compute: Callable[[], Any],
         iteration: int | None = None,
-        graphed: bool = False,
+        optimise: Callable[[LaunchList], Any] = with_buffer_reuse,
         replay: Callable[[Any, Sequence[Any]], Any] | None = None,
     ) -> Any:
         """Return what `compute` returns, from a replay where there is one.
@@ -77,7 +79,7 @@ class ReplayCache:
         key: all that `compute` depends on, apart from the settings. None turns replay off.
         inputs: the arrays that it reads. `record_launches` has the rules that it must keep.
         iteration: to name in errors, beside the layers that were recorded.
-        graphed: prefer a CUDA graph, which suits inputs whose addresses seldom change.
+        optimise: turns the recorded list into what is replayed.
         replay: called with the launch list and the inputs, in place of its `run`.
         """
         if key is None or (context := replay_context()) is None:
@@ -87,14 +89,16 @@ class ReplayCache:
         if known is None:
             return compute()
         if type(known) is not int:
-            return replay(known, inputs) if replay else known.run(inputs, iteration)
+            try:
+                return replay(known, inputs) if replay else known.run(inputs, iteration)
+            finally:
+                if type(known) is not PrepackedList:
+                    drop_derived(inputs)
         if not known and len(self._known) >= self._most:
             self._known.clear()
         if known + 1 < _RECORDED_RUN:
             self._known[key] = known + 1
             return compute() if known or iteration is None else gpu().checked(_first_pass, compute)
         results, launches = record_launches(compute, inputs)
-        self._known[key] = launches and (
-            (graphed and as_cuda_graph(launches)) or with_buffer_reuse(launches)
-        )
+        self._known[key] = launches and optimise(launches)
         return results

@@ -15,7 +15,7 @@ from vlnn.cuda.runtime.device import gpu
 from vlnn.cuda.runtime.faults import Launch
 from vlnn.cuda.runtime.launch import launch_graph
 
-_ALIGNMENT = 512
+ALIGNMENT = 512
 _LARGEST_ARENA = 256 << 20  # with more data than this, launching is not what takes the time
 
 
@@ -27,7 +27,7 @@ def _place_in_arena(temporaries: list[Lifetime]) -> tuple[dict[int, int], int]:
         for start, other in placed:
             if other.first <= one.last and one.first <= other.last and start < offset + one.size:
                 end = start + other.size
-                offset = max(offset, end + -end % _ALIGNMENT)
+                offset = max(offset, end + -end % ALIGNMENT)
         bisect.insort(placed, (offset, one))
     size = max((offset + one.size for offset, one in placed), default=0)
     return {one.region: offset for offset, one in placed}, size

@@ -15,7 +15,8 @@ class ExternalOwner:
     """Takes the place of a `Buffer` in arrays whose memory is shared."""
 
     __slots__ = ("__weakref__", "read_only")
-    borrowed = True
+    borrowed = exported = True
+    derived = None
 
     read_only: bool
 

@@ -25,6 +25,7 @@ from vlnn.cuda.runtime.faults import (
     foreign_marker,
     graph_marker,
 )
+from vlnn.cuda.runtime.memory import drop_derived
 from vlnn.cuda.runtime.redzones import check_redzones_after, check_redzones_before
 from vlnn.cuda.view import DeviceView
 
@@ -59,7 +60,10 @@ def launch(kernel: Kernel, blocks: int, *args: Any) -> None:
     checks = settings().checks
     if checks == "paranoid":
         check_redzones_before(device, [array._owner for array in arrays])
-    queue(device, function, blocks, values, record)
+    try:
+        queue(device, function, blocks, values, record)
+    finally:
+        drop_derived(arrays)
     if checks != "launch":
         device.synchronize()
         if checks == "paranoid":

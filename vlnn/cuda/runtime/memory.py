@@ -41,12 +41,21 @@ class GpuMemory(NamedTuple):
 class Buffer:
     """An allocation, which lasts as long as some array refers to this."""
 
-    __slots__ = ("__weakref__", "address", "number", "size")
+    __slots__ = ("__weakref__", "address", "derived", "exported", "number", "size")
     borrowed = read_only = False
 
     address: int
     number: int  # in the order of allocation, from 1
     size: int
+    derived: "list[Buffer] | None"  # made from this buffer, and from all that share the list
+    exported: bool  # another library has had its address, and may write to it at any time
+
+
+def drop_derived(arrays: Iterable[Any]) -> None:
+    """Must follow any work that may write into these arrays. Host arrays are passed over."""
+    for array in arrays:
+        if isinstance(owner := getattr(array, "_owner", None), Buffer) and owner.derived:
+            owner.derived.clear()
 
 
 class GuardedBuffer(Buffer):
@@ -63,7 +72,7 @@ class _Allocation(weakref.ref):
     __slots__ = ("address", "op", "site", "size")
 
     address: int
-    size: int
+    size: int  # 0 if it does not count as in use
     op: str | None
     site: Site | None
 
@@ -108,16 +117,28 @@ class Pool:
                 roomy = cap is None and self._in_use + size <= self._peak
                 self._collect(_COLLECTED_AT_ONCE if roomy else sys.maxsize)
             address = self._take(size, cap) or self._take_after_emptying(size, cap)
-            buffer = kind()
-            allocation = _Allocation(buffer, self._on_death)
-            buffer.address = allocation.address = address
-            buffer.size = allocation.size = size
-            buffer.number = self.count = self.count + 1
-            allocation.op, allocation.site = current.op, current.site
-            self._allocations[address] = allocation
+            buffer = self._enter(kind(), address, size)
             self._in_use += size
             if self._in_use > self._peak:
                 self._peak = self._in_use
+        return buffer
+
+    def allocate_uncounted(self, size: int) -> Buffer:
+        """For a buffer's `derived`. It is held but not in use, since `empty` frees it."""
+        with self._lock:
+            self._collect()
+            if (address := self._driver.allocate(size)) is None:
+                raise self._out_of_memory(size, None)
+            return self._enter(Buffer(), address, 0)
+
+    def _enter(self, buffer: Buffer, address: int, size: int) -> Buffer:
+        allocation = _Allocation(buffer, self._on_death)
+        buffer.address = allocation.address = address
+        buffer.size = allocation.size = size
+        buffer.number = self.count = self.count + 1
+        buffer.derived, buffer.exported = None, False
+        allocation.op, allocation.site = current.op, current.site
+        self._allocations[address] = allocation
         return buffer
 
     def drop_later(self, arrays: Iterable[DeviceView]) -> None:
@@ -132,6 +153,9 @@ class Pool:
     def empty(self) -> None:
         """Return all that is not in use to the device."""
         with self._lock:
+            for buffer in self.buffers():
+                if buffer and buffer.derived:
+                    buffer.derived.clear()
             self._collect()
             self._release_free_blocks()
             self._driver.trim()
@@ -183,7 +207,7 @@ class Pool:
             allocation = self._dead[0]  # no call in the next two lines, so Ctrl-C cannot part them
             del self._dead[0], self._allocations[allocation.address]
             self._in_use -= allocation.size
-            if allocation.size <= _LARGEST_KEPT_BLOCK:
+            if 0 < allocation.size <= _LARGEST_KEPT_BLOCK:
                 self._free_blocks[allocation.size].append(allocation.address)
                 self._free_bytes += allocation.size
             else:

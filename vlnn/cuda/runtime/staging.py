@@ -47,5 +47,5 @@ class Staging:
 
 
 def upload_part(target: Any, source: np.ndarray, part: slice) -> None:
-    """`target[part] = source[part]` for row-major arrays of one shape and type, with no kernel."""
+    """Fills part of a new `target` with no kernel. Both are row-major, of one shape and type."""
     gpu().upload(target._address + part.start * source.strides[0], source[part])

@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vlnn.cuda.array import gpuArray
+from vlnn.cuda.replay.buffer_reuse import with_buffer_reuse
 from vlnn.cuda.replay.cache import ReplayCache, layout_key
+from vlnn.cuda.replay.launch_list import LaunchList
+from vlnn.cuda.replay.prepacking import for_prediction
 from vlnn.dagnn.executor.purity import PureLayers
 
 if TYPE_CHECKING:
@@ -18,6 +21,12 @@ if TYPE_CHECKING:
     from vlnn.dagnn.records import Variable
 
 MOST_LAUNCH_LISTS = 16
+
+
+def _for_prediction(plan: Plan, inputs: list[Any], launches: LaunchList) -> Any:
+    exposed = {param for node in plan.nodes if not node.stock for param in node.params}
+    weights = {id(param.raw_value) for param in plan.params if param not in exposed}
+    return for_prediction(launches, [k for k, array in enumerate(inputs) if id(array) in weights])
 
 
 class PlanReplay:
@@ -64,13 +73,15 @@ class PlanReplay:
         if observer is not None:
             replays = observer.speculation.replays
             replay = partial(observer.speculation.replay, evaluation, self._is_stock)
-        only_predicts = plan.request.testing and not seeds and observer is None
+        optimise: Callable[[LaunchList], Any] = with_buffer_reuse
+        if plan.request.testing and not seeds and observer is None:
+            optimise = partial(_for_prediction, plan, inputs)
         summary, *results = replays.run(
             (plan if observer else None, evaluation._rank, evaluation._stored_moments, key),
             inputs,
             compute,
             evaluation.iteration,
-            only_predicts,
+            optimise,
             replay,
         )
         if replayed:

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from tests.cuda.ops.conv import cases
 from vlnn.cuda.ops.conv.gemm import gemms, leaves_gaps, multi_pixel_gemms
+from vlnn.cuda.ops.conv.layout import reusing_taps
 
 
 def coordinates(axis):
@@ -84,3 +85,21 @@ def test_a_multi_pixel_gemm_writes_the_whole_result_once(g):
             got, writes = evaluate([gemm], *sources[direction], gemm.partials * want.size)
             np.testing.assert_allclose(got.reshape(-1, *want.shape).sum(0), want, atol=1e-12)
             assert (writes == 1).all()
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(geometries(), st.sampled_from(cases.DIRECTIONS), st.booleans())
+def test_a_reused_row_is_the_one_that_the_step_would_load(g, direction, swap_ab):
+    g = g._replace(channels=64 * g.groups, filters=64 * g.groups)
+    for gemm in gemms(g, direction) + multi_pixel_gemms(g, direction, [256]):
+        a = gemm.b if swap_ab else gemm.a
+        if (width := reusing_taps(a)) > 1:
+            taps = coordinates(a.rows)[:, None] + coordinates(a.columns)[::64]
+            runs = taps.reshape(len(taps), -1, width, 3)
+            np.testing.assert_array_equal(runs[0::2, :, 1:], runs[1::2, :, :-1])
+
+
+def test_fprop_and_dgrad_reuse_rows_where_the_width_is_even():
+    for width, taps in (12, 5), (13, 1):
+        g = cases.geometry((9, width, 64, 2), (3, 5, 64, 64), pad=(1, 1, 2, 2))
+        assert [reusing_taps(gemms(g, one)[0].a) for one in cases.DIRECTIONS] == [taps, taps, 1]

@@ -14,7 +14,7 @@ from vlnn.cuda.forcing import forced_method
 from vlnn.cuda.ops.conv import depthwise
 from vlnn.cuda.ops.conv.gemm import Direction, leaves_gaps
 from vlnn.cuda.ops.conv.launches import GemmLaunches, build
-from vlnn.cuda.ops.conv.plan import Plan, Target, choose, depthwise_bytes
+from vlnn.cuda.ops.conv.plan import Target, choose, depthwise_bytes
 from vlnn.cuda.ops.elementwise import apply_epilogue
 from vlnn.cuda.ops.epilogue import HAS_RESIDUAL, epilogue_arguments, flags_of
 from vlnn.cuda.runtime.device import gpu
@@ -42,28 +42,20 @@ def _planned(g: ConvGeometry, direction: Direction, *target_fields: object) -> _
     return _Convolution(shape, leaves_gaps(g, direction), gemm_launches)
 
 
-def _scratch(plan: Plan, dtype: np.dtype) -> tuple[Array, ...]:
-    """Room for the packed operand and for partial sums: one allocation, unless redzones are on."""
-    packed, partial = plan.packed_bytes // dtype.itemsize, plan.partial_bytes // dtype.itemsize
-    if packed and partial and settings().checks != "paranoid":
-        both = empty((packed + partial,), dtype)
-        return both[:packed], both[packed:]
-    return tuple(empty((size,), dtype) if size else None for size in (packed, partial))
-
-
 def run(planned: GemmLaunches, a: Array, b: Array, out: Array, epilogue: Epilogue) -> None:
     plan = planned.plan
     if plan.swap_ab:
         a, b = b, a
-    operands = {
-        "a": a,
-        "b": b,
-        "out": out,
-        "epilogue": epilogue_arguments(epilogue, out),
-    }
-    operands["packed"], partial = _scratch(plan, out.dtype)
+    operands = {"a": a, "b": b, "out": out, "epilogue": epilogue_arguments(epilogue, out)}
+    if plan.packed_bytes:
+        operands["packed"] = empty((plan.packed_bytes // out.dtype.itemsize,), out.dtype)
+        # Without the residual, packing reads only weights, so a replay can keep its result.
+        coefficients = NO_EPILOGUE if plan.partial_bytes else epilogue._replace(residual=None)
+        operands["coefficients"] = epilogue_arguments(coefficients, out)
     if plan.partial_bytes:
-        operands["partial"] = partial
+        operands["partial"] = partial = empty(
+            (plan.partial_bytes // out.dtype.itemsize,), out.dtype
+        )
         operands["overwrite"] = epilogue_arguments(NO_EPILOGUE, partial)
         if plan.k_passes > 1:
             operands["accumulate"] = epilogue_arguments(Epilogue(residual=partial), partial)

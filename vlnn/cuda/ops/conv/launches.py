@@ -73,7 +73,7 @@ def _tensor_core_launches(
     if plan.scaling == "once":
         packings.append(packing._replace(measured_steps=schedule.steps))
     for one in packings:
-        operands, arguments = ("b", "packed", epilogue), (*constants, Prepared(one))
+        operands, arguments = ("b", "packed", "coefficients"), (*constants, Prepared(one))
         yield PlannedLaunch(packing_kernel(tile.operands), blocks, operands, arguments)
     patterns = load_pattern(gemm.a), store_pattern(gemm.out)
     kernel = tensor_core_kernel(plan.method, plan.tile[0], tile, *patterns, plan.scaling)

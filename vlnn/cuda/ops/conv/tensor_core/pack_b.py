@@ -186,7 +186,7 @@ def packing_kernel(operands: Operands) -> Kernel:
     planes = PackedTile(SLAB, operands).planes
     write_planes = _write_tf32 if operands == "tf32" else _fp16_writer(planes)
 
-    @kernel(_THREADS, _POINTS * COORDINATE_BYTES, blocks_per_sm=6)
+    @kernel(_THREADS, _POINTS * COORDINATE_BYTES, blocks_per_sm=6, packs=True)
     def conv_pack(
         b: Pointer,
         packed: Pointer,
