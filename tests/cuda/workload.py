@@ -131,7 +131,7 @@ def networks(dtype):
 
 def convolutions(dtype):
     names = "odd everywhere", "groups", "three channels", "depthwise", "fully connected"
-    names += ("one step in each of many items",)
+    names += "one step in each of many items", "taps reuse a row"
     for method in (None, *METHODS) if dtype == np.float32 else (None,):
         with forcing(method):
             for g in map(CASES.get, names if method in (None, "wgmma") else names[:2]):

@@ -9,12 +9,17 @@ import vlnn
 from vlnn import dagnn
 from vlnn.cuda.forcing import forcing
 from vlnn.cuda.ops.conv.plan import tensor_method
+from vlnn.cuda.runtime import device
 
 
-@pytest.fixture(params=["dry", pytest.param("real", marks=pytest.mark.gpu)])
-def packings(request, dry):
+@pytest.fixture(
+    params=[
+        pytest.param("dry", marks=pytest.mark.cuda_compiler),
+        pytest.param("real", marks=pytest.mark.gpu),
+    ]
+)
+def packings(request):
     """Counts the packing launches of one evaluation. A real GPU's result is checked too."""
-    from vlnn.cuda.runtime import device
 
     def count(net, x):
         history = device.gpu().history
@@ -32,7 +37,9 @@ def packings(request, dry):
 
     if request.param == "dry":
         request.getfixturevalue("dry_h100")
-    with forcing(tensor_method(vlnn.gpuDevice())):
+    if not (method := tensor_method(vlnn.gpuDevice())):
+        pytest.skip("only the tensor-core kernels pack filters")
+    with forcing(method):
         yield count
 
 
@@ -151,8 +158,6 @@ def test_nothing_is_kept_under_these_settings(packings, setting):
 
 
 def kept_bytes(driver):
-    from vlnn.cuda.runtime import device
-
     in_use = vlnn.gpu_memory().in_use
     return driver.memory()[0] - in_use - device.gpu().pool._free_bytes
 

@@ -49,11 +49,8 @@ def _packed_weights(launches: LaunchList, weights: set[int]) -> dict[int, int]:
     for region, size in (one for entry in launches.entries for one in entry.allocations):
         packings, padded = list(filter(_is_packing, users[region])), size + -size % ALIGNMENT
         come_first = packings and all(map(_is_packing, users[region][: len(packings)]))
-        if (
-            come_first
-            and padded <= room
-            and all(_regions(p) - weights == {region} for p in packings)
-        ):
+        constant = all(_regions(entry) - weights == {region} for entry in packings)
+        if come_first and constant and padded <= room:
             sizes[region], room = padded, room - padded
     return sizes
 

@@ -15,9 +15,7 @@ def geometry(x, f, stride=1, pad=0, dilate=1):
 CASES = {
     "one full tile": geometry((8, 16, 64, 1), (1, 1, 64, 128)),
     "steps reordered by tap": geometry((13, 11, 128, 3), (3, 3, 128, 136), pad=1),
-    "taps reuse a row": geometry((13, 22, 128, 3), (3, 3, 128, 192), pad=1),
-    "wide taps reuse a row": geometry((9, 12, 128, 2), (2, 5, 64, 128), (2, 1), (0, 1, 3, 1)),
-    "a single column of pixels": geometry((40, 1, 64, 5), (3, 1, 64, 64), pad=(1, 1, 0, 0)),
+    "taps reuse a row": geometry((47, 58, 64, 11), (3, 3, 64, 64), pad=1),
     "many items for each block": geometry((150, 130, 8, 3), (3, 3, 8, 40), pad=1),
     "one step in each of many items": geometry((150, 130, 16, 3), (1, 1, 16, 200)),
     "three channels": geometry((33, 29, 3, 4), (7, 7, 3, 64), stride=2, pad=3),

@@ -73,6 +73,17 @@ def test_a_tensor_core_kernel_keeps_its_tile_in_registers(dry, method, tile, gat
     assert "serialized" not in report
 
 
+@pytest.mark.parametrize(("tile", "scaling"), [((192, 64), "once"), ((192, 128), "never")])
+def test_a_kernel_that_reuses_rows_spills_nothing(dry, tile, scaling):
+    target = plan.Target(dry.H100, 4, "tf32" if scaling == "never" else "float32", 1 << 28, "wgmma")
+    g = geometry((56, 56, 128, 64), (3, 3, 128, 128), pad=1)
+    launches = launches_of(dry, g, "dgrad", target, lambda one: one.tile[:2] == tile, scaling)
+    assert launches[-1].kernel.variant[-1] is True
+    (report,) = reports_for(dry, launches[-1], ARCHITECTURES["wgmma"])
+    assert " 0 bytes spill stores" in report
+    assert "serialized" not in report
+
+
 @pytest.mark.parametrize("precision", ["float32", "tf32"])
 def test_the_kernels_before_and_after_a_tensor_core_one(dry, precision):
     target = plan.Target(dry.H100, 4, precision, 1 << 28, "mma")

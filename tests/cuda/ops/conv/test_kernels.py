@@ -20,7 +20,6 @@ from vlnn.cuda import backend
 from vlnn.cuda.forcing import METHODS, forcing
 from vlnn.cuda.ops.conv import execute, launches, plan
 from vlnn.cuda.ops.conv.gemm import gemms, multi_pixel_gemms
-from vlnn.cuda.ops.conv.layout import reusing_taps
 
 LIMITS = {np.float32: 1e-6, np.float64: 1e-14}
 TENSOR_METHODS = ["wgmma", "mma"]
@@ -79,27 +78,6 @@ def test_tf32_has_the_error_of_eleven_bits(use, method, name):
     assert all(1e-4 < error < 5e-4 for error in errors), errors
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("direction", ["fprop", "dgrad"])
-@pytest.mark.parametrize("precision", ["float32", "tf32"])
-@pytest.mark.parametrize("name", [name for name in CASES if "reuse a row" in name])
-@pytest.mark.parametrize("method", TENSOR_METHODS)
-def test_reusing_a_row_changes_no_bit(monkeypatch, method, name, precision, direction):
-    g = CASES[name]
-    x, f, dy = spread_operands(g, 1e9, "pixels")
-    x[0, 4, 0, 3], dy[1, 2, -1, 5] = np.inf, np.nan
-    target = plan.Target(vlnn.gpuDevice(), 4, precision, 1 << 28, method)
-    a, shape = (x, g.output_shape) if direction == "fprop" else (dy, g.input_shape)
-    for gemm in gemms(g, direction):
-        assert reusing_taps(gemm.a) > 1
-        plans = [one for one in plan.candidates(gemm, direction, target) if not one.swap_ab]
-        for chosen in [one for one in plans if one.tile[:2] == (128, 64)]:
-            with monkeypatch.context() as patch:
-                patch.setattr(launches, "reusing_taps", lambda _: 1)
-                want = run_plan(gemm, chosen, target, a, f, shape)
-            np.testing.assert_array_equal(run_plan(gemm, chosen, target, a, f, shape), want)
-
-
 def with_opposite_scales(g, direction, a, b):
     def alternating(count):
         return np.float32(2.0**30) ** np.resize(np.float32([1, -1]), count)
@@ -114,9 +92,7 @@ def with_opposite_scales(g, direction, a, b):
 @pytest.mark.gpu
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("workspace", [1 << 18, 1 << 20, 1 << 28])
-@pytest.mark.parametrize(
-    "name", ["steps reordered by tap", "taps reuse a row", "odd everywhere", "groups"]
-)
+@pytest.mark.parametrize("name", ["steps reordered by tap", "odd everywhere", "groups"])
 @pytest.mark.parametrize("method", TENSOR_METHODS)
 def test_every_plan_that_the_planner_weighs(method, name, workspace, direction):
     """Each tile, either operand packed, and with splits, passes and bands.
@@ -142,8 +118,8 @@ def test_every_plan_that_the_planner_weighs(method, name, workspace, direction):
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("tile", plan.TENSOR_TILES["wgmma"] + plan.TF32_TILES, ids=str)
 @pytest.mark.parametrize("method", ["wgmma"])
-@pytest.mark.parametrize("name", ["steps reordered by tap", "taps reuse a row"])
-def test_each_tile_of_tf32_operands(name, method, tile, direction):
+def test_each_tile_of_tf32_operands(method, tile, direction):
+    name = "steps reordered by tap"
     g, ((x, f, dy), want) = CASES[name], problem_for(name, np.float32)
     sources = {"fprop": (x, f), "dgrad": (dy, f), "wgrad": (x, dy)}[direction]
     a, b = with_opposite_scales(g, direction, *sources)
@@ -338,13 +314,10 @@ def spread_operands(g, spread, kind):
 @pytest.mark.parametrize("kind", ["channels", "pixels", "constant", "masked", "sparse"])
 @pytest.mark.parametrize(("precision", "limit"), [("float32", 1e-5), ("tf32", 2e-3)])
 @pytest.mark.parametrize("method", TENSOR_METHODS)
-@pytest.mark.parametrize("width", [11, 12])  # an even one lets taps reuse rows
-def test_every_result_is_accurate_however_the_scales_differ(
-    use, width, method, precision, limit, kind
-):
+def test_every_result_is_accurate_however_the_scales_differ(use, method, precision, limit, kind):
     """The error of a float32 sum is small beside the sum of its products' magnitudes."""
     use(method)
-    g = cases.geometry((13, width, 128, 3), (3, 3, 128, 136 if width % 2 else 128), pad=1)
+    g = cases.geometry((13, 11, 128, 3), (3, 3, 128, 136), pad=1)
     for spread in 1e4, 1e7, 1e9, 1e12, 1e20, 1e36:
         arrays = spread_operands(g, spread, kind)
         want, size = cases.expected(g, *arrays), cases.expected(g, *map(np.abs, arrays))
@@ -353,3 +326,33 @@ def test_every_result_is_accurate_however_the_scales_differ(
                 error = np.abs(compute(g, direction, *arrays) - want[direction])
             ordinary = (size[direction] > 1e-30) & (size[direction] < 1e36)
             assert (error <= limit * size[direction])[ordinary].all(), (spread, direction)
+
+
+REUSING = [
+    cases.geometry((13, 22, 128, 3), (3, 3, 128, 192), pad=1),
+    cases.geometry((19, 12, 128, 4), (2, 5, 64, 128), stride=(2, 1), pad=(0, 1, 3, 1)),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", [(128, 32), (192, 64), (128, 128)], ids=str)
+@pytest.mark.parametrize("scaling", ["each step", "once", "never"])
+@pytest.mark.parametrize("method", ["wgmma"])
+def test_reusing_a_row_changes_no_bit(monkeypatch, method, scaling, tile):
+    """With slices of K that begin at any tap, and values that underflow or are not finite."""
+    limits = vlnn.gpuDevice()._replace(multiprocessors=3)
+    target = plan.Target(limits, 4, "tf32" if scaling == "never" else "float32", 1 << 28, method)
+    for g, kind, direction in itertools.product(REUSING, ["pixels", "sparse"], DIRECTIONS[:2]):
+        x, f, dy = spread_operands(g, 1e9, kind)
+        x[0, 4, 0, 3], dy[1, 2, -1, 5] = np.inf, np.nan
+        a, shape = (x, g.output_shape) if direction == "fprop" else (dy, g.input_shape)
+        (gemm,) = gemms(g, direction)
+        for one in plan.candidates(gemm, direction, target._replace(limits=vlnn.gpuDevice())):
+            if one.tile[:2] == tile and not one.swap_ab:
+                chosen = one._replace(scaling=scaling)
+                planned = launches.build(gemm, chosen, target).launches
+                assert any(launch.kernel.variant[-1:] == (True,) for launch in planned)
+                with monkeypatch.context() as patch:
+                    patch.setattr(launches, "reusing_taps", lambda _: 1)
+                    want = run_plan(gemm, chosen, target, a, f, shape)
+                np.testing.assert_array_equal(run_plan(gemm, chosen, target, a, f, shape), want)

@@ -42,20 +42,22 @@ def _planned(g: ConvGeometry, direction: Direction, *target_fields: object) -> _
     return _Convolution(shape, leaves_gaps(g, direction), gemm_launches)
 
 
+def _scratch(size: int, dtype: np.dtype) -> Array:
+    return empty((size // dtype.itemsize,), dtype)
+
+
 def run(planned: GemmLaunches, a: Array, b: Array, out: Array, epilogue: Epilogue) -> None:
     plan = planned.plan
     if plan.swap_ab:
         a, b = b, a
     operands = {"a": a, "b": b, "out": out, "epilogue": epilogue_arguments(epilogue, out)}
     if plan.packed_bytes:
-        operands["packed"] = empty((plan.packed_bytes // out.dtype.itemsize,), out.dtype)
+        operands["packed"] = _scratch(plan.packed_bytes, out.dtype)
         # Without the residual, packing reads only weights, so a replay can keep its result.
         coefficients = NO_EPILOGUE if plan.partial_bytes else epilogue._replace(residual=None)
         operands["coefficients"] = epilogue_arguments(coefficients, out)
     if plan.partial_bytes:
-        operands["partial"] = partial = empty(
-            (plan.partial_bytes // out.dtype.itemsize,), out.dtype
-        )
+        operands["partial"] = partial = _scratch(plan.partial_bytes, out.dtype)
         operands["overwrite"] = epilogue_arguments(NO_EPILOGUE, partial)
         if plan.k_passes > 1:
             operands["accumulate"] = epilogue_arguments(Epilogue(residual=partial), partial)

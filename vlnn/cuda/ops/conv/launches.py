@@ -76,8 +76,10 @@ def _tensor_core_launches(
         operands, arguments = ("b", "packed", "coefficients"), (*constants, Prepared(one))
         yield PlannedLaunch(packing_kernel(tile.operands), blocks, operands, arguments)
     patterns = load_pattern(gemm.a), store_pattern(gemm.out)
-    kernel = tensor_core_kernel(plan.method, plan.tile[0], tile, *patterns, plan.scaling)
     blocks = min(schedule.tiles, target.limits.multiprocessors)
+    # Reuse changes no bit, but needs another compiled kernel, which a single wave does not repay.
+    reuses = plan.method == "wgmma" and schedule.reusing_taps.value > 1 and schedule.tiles > blocks
+    kernel = tensor_core_kernel(plan.method, plan.tile[0], tile, *patterns, plan.scaling, reuses)
     yield PlannedLaunch(kernel, blocks, ("a", "b", "packed", out, epilogue), constants)
 
 

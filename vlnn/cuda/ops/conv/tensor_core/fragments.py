@@ -3,8 +3,8 @@
 A thread has two neighbouring rows. Of each 16 indices along K or N it has four neighbours, and the
 three other threads of its quad have the rest.
 
-Where the rows are neighbouring pixels, the filter's next tap reads in the first row what this tap
-read in the second. Such a step *reuses* that row, and loads and converts only the new second one.
+Where the rows are neighbouring pixels, a filter's next tap reads in the first row what this tap
+read in the second. Such a step *reuses* that row, and loads and converts only a new second one.
 """
 
 from typing import Any
@@ -43,16 +43,25 @@ def _my_coordinate(coordinates: int) -> int:
 
 
 @device_function
-def _load_runs(raw: Any, matrix: Matrix, rows: Any, coordinates: int, reuses: bool) -> None:
+def _my_run(coordinates: int) -> Any:
     offset, y, x = access.read_shared_coordinate(coordinates)
-    coordinate = offset + 16 * (cuda.threadIdx.x & 3), y, x
-    if not reuses:
-        access.load_run(raw[0], access.at_sum(matrix, rows[0], coordinate))
+    return offset + 16 * (cuda.threadIdx.x & 3), y, x
+
+
+@device_function
+def _load_runs(raw: Any, matrix: Matrix, rows: Any, coordinates: int) -> None:
+    coordinate = _my_run(coordinates)
+    access.load_run(raw[0], access.at_sum(matrix, rows[0], coordinate))
     access.load_run(raw[1], access.at_sum(matrix, rows[1], coordinate))
 
 
 @device_function
-def _load_quads(raw: Any, matrix: Matrix, rows: Any, coordinates: int, _: bool) -> None:
+def load_second_row(raw: Any, matrix: Matrix, rows: Any, coordinates: int) -> None:
+    access.load_run(raw[1], access.at_sum(matrix, rows[1], _my_run(coordinates)))
+
+
+@device_function
+def _load_quads(raw: Any, matrix: Matrix, rows: Any, coordinates: int) -> None:
     for j in range(4):
         coordinate = access.read_shared_coordinate(
             _my_coordinate(coordinates) + 16 * j * COORDINATE_BYTES
@@ -64,7 +73,7 @@ def _load_quads(raw: Any, matrix: Matrix, rows: Any, coordinates: int, _: bool) 
 
 
 @device_function
-def _load_pairs(raw: Any, matrix: Matrix, rows: Any, coordinates: int, _: bool) -> None:
+def _load_pairs(raw: Any, matrix: Matrix, rows: Any, coordinates: int) -> None:
     """It uses short coordinates, since reading them costs as much as reading the data."""
     address, y, x = rows[0]
     here = access.shorten(y, x)
@@ -76,7 +85,7 @@ def _load_pairs(raw: Any, matrix: Matrix, rows: Any, coordinates: int, _: bool) 
 
 
 @device_function
-def _load_scalars(raw: Any, matrix: Matrix, rows: Any, coordinates: int, _: bool) -> None:
+def _load_scalars(raw: Any, matrix: Matrix, rows: Any, coordinates: int) -> None:
     for k in range(16):
         coordinate = access.read_shared_coordinate(
             _my_coordinate(coordinates) + 4 * k * COORDINATE_BYTES
@@ -97,49 +106,56 @@ round_to_tf32 = ptx("cvt.rn.tf32.f32 $0, $1;", "r", "f", pure=True)
 
 
 @device_function
-def _round_all(raw: Any, a: Any, row_scales: Any, extremes: Any, reuses: bool) -> Any:
-    if reuses:
-        for k in range(16):
-            a[2 * k] = a[2 * k + 1]
-    else:
-        for k in range(16):
-            a[2 * k] = round_to_tf32(raw[0, k])
+def _round_all(raw: Any, a: Any, row_scales: Any) -> Any:
     for k in range(16):
-        a[2 * k + 1] = round_to_tf32(raw[1, k])
-    return extremes
+        a[2 * k], a[2 * k + 1] = round_to_tf32(raw[0, k]), round_to_tf32(raw[1, k])
+    return np.int32(0), np.int32(0)
 
 
 def converter(method: str, tile: PackedTile) -> Any:
-    """convert(raw, A for the MMAs, row scales, the last step's extremes, whether it reuses a row).
-
-    It gives the extremes that `underflow` needs: the rows' largest magnitudes, and the smallest
-    that this thread has.
-    """
+    """convert(raw, A for the MMAs, row scales), which gives the extremes that `underflow` needs."""
     if tile.operands == "tf32":
         return _round_all
-    split_pair = pair_splitter(tile.planes)
-    of_both_rows, of_next_row = row_extremes(method), next_row_extremes(method)
+    split_pair, extremes = pair_splitter(tile.planes), row_extremes(method)
 
     @device_function
-    def split_row(raw: Any, a: Any, r: int, up: Any) -> None:
-        for k in range(8):
-            pair = split_pair(raw[r, 2 * k] * up, raw[r, 2 * k + 1] * up)
-            a[2 * k + r], a[16 + 2 * k + r] = pair
-
-    @device_function
-    def split(raw: Any, a: Any, row_scales: Any, extremes: Any, reuses: bool) -> Any:
-        if reuses:
-            largest, smallest = of_next_row(raw[1], extremes)
-            for k in range(16):
-                a[2 * k] = a[2 * k + 1]
-        else:
-            largest, smallest = of_both_rows(raw)
+    def split(raw: Any, a: Any, row_scales: Any) -> tuple[int, int]:
+        """Gives the rows' largest magnitudes, and the smallest that this thread has."""
+        largest, smallest = extremes(raw)
         largest = larger_pair_across_lanes(larger_pair_across_lanes(largest, 1), 2)
-        first, second = unpack_bf16(largest)
-        (first, row_scales[0]), (second, row_scales[1]) = scaling_for(first), scaling_for(second)
-        if not reuses:
-            split_row(raw, a, 0, first)
-        split_row(raw, a, 1, second)
+        magnitudes = unpack_bf16(largest)
+        for r in range(2):
+            up, row_scales[r] = scaling_for(magnitudes[r])
+            for k in range(8):
+                pair = split_pair(raw[r, 2 * k] * up, raw[r, 2 * k + 1] * up)
+                a[2 * k + r], a[16 + 2 * k + r] = pair
+        return largest, smallest
+
+    return split
+
+
+@device_function
+def _round_second_row(raw: Any, a: Any, row_scales: Any, extremes: Any) -> Any:
+    for k in range(16):
+        a[2 * k], a[2 * k + 1] = a[2 * k + 1], round_to_tf32(raw[1, k])
+    return extremes
+
+
+def reusing_converter(tile: PackedTile) -> Any:
+    """Like `converter`, for a step that reuses a row. It also takes the last step's extremes."""
+    if tile.operands == "tf32":
+        return _round_second_row
+    split_pair = pair_splitter(tile.planes)
+
+    @device_function
+    def split(raw: Any, a: Any, row_scales: Any, extremes: Any) -> tuple[int, int]:
+        largest, smallest = next_row_extremes(raw[1], extremes)
+        largest = larger_pair_across_lanes(larger_pair_across_lanes(largest, 1), 2)
+        row_scales[0] = row_scales[1]
+        up, row_scales[1] = scaling_for(unpack_bf16(largest)[1])
+        for k in range(8):
+            a[2 * k], a[16 + 2 * k] = a[2 * k + 1], a[17 + 2 * k]
+            a[2 * k + 1], a[17 + 2 * k] = split_pair(raw[1, 2 * k] * up, raw[1, 2 * k + 1] * up)
         return largest, smallest
 
     return split

@@ -20,7 +20,8 @@ issues `cp.async`. What guards a stage (mma.py has the code):
 
 The MMAs of step s overlap the loads of A for step s+1 and the copy of B for a later step. On Hopper
 they also overlap the other warpgroups' splitting and summing. The pipeline runs on from one work
-tile into the next without draining.
+tile into the next without draining. With `reuses_rows`, some steps load and convert only half of
+A: see `fragments`.
 
 With TF32 operands, A is only rounded. There are no scales, and `products` sums all of K.
 """
@@ -75,24 +76,27 @@ def _producer(tile: PackedTile, copy_stage: Any) -> tuple[Any, Any]:
 
 @specialised
 def tensor_core_kernel(
-    method: str, block_m: int, tile: PackedTile, loads: Pattern, stores: Pattern, scaling: Scaling
+    method: str,
+    block_m: int,
+    tile: PackedTile,
+    loads: Pattern,
+    stores: Pattern,
+    scaling: Scaling,
+    reuses_rows: bool,
 ) -> Kernel:
     threads, ops = 2 * block_m, _METHODS[method](tile, 2 * block_m)
     stages, init_pipeline, copy_stage, wait_full, start_mmas, finish_mmas, clear_sums = ops
     producer_at, produce = _producer(tile, copy_stage)
     load_a, convert_a = fragments.LOADERS[loads], fragments.converter(method, tile)
+    convert_second_row = fragments.reusing_converter(tile)
     accumulate, finish_totals = fragments.accumulator(tile, scaling)
     prefetch_residual, store_tile = store.prefetcher(tile), store.storer(tile, stores)
     update_bounds, repair = underflow.bounds_updater(tile), underflow.repairer(tile, block_m)
     find_suspects = underflow.suspect_finder(tile)
-    is_scaled, is_hopper, may_reuse = scaling != "never", method == "wgmma", loads == "contiguous"
+    is_scaled, is_hopper = scaling != "never", method == "wgmma"
     stage_bytes, coordinates_at = tile.stage_bytes, tile.coordinates_at
     my_columns, my_products = tile.columns // 4, tile.columns // 2
     my_bounds = 2 + tile.columns // 32
-
-    @device_function
-    def coordinates_in(smem: int, index: int) -> int:
-        return smem + index * stage_bytes + coordinates_at
 
     @device_function
     def locate_in_a(a: int, matrix: Matrix, schedule: TileSchedule, work: int) -> Any:
@@ -131,12 +135,13 @@ def tensor_core_kernel(
 
         # Prologue: fill all the stages but one, and start loading A for the first step.
         init_pipeline(smem)
+        warpgroup = _keep(cuda.threadIdx.x >> 7)
         producer = producer_at(schedule, np.int64(cuda.blockIdx.x))
         for ahead in range(stages - 1):
             producer = produce(smem, ahead, schedule, packed_at, producer)
         next_position, rows = locate_in_a(a_at, gemm.a, schedule, np.int64(cuda.blockIdx.x))
         wait_full(smem, 0, 0)
-        load_a(raw, gemm.a, rows, coordinates_in(smem, 0), False)
+        load_a(raw, gemm.a, rows, smem + coordinates_at)
 
         next_work, current, upcoming, phase = cuda.blockIdx.x, int32(stages - 1), int32(0), int32(0)
         while next_work < schedule.tiles:  # range() would divide, and a call serialises wgmma
@@ -145,22 +150,29 @@ def tensor_core_kernel(
                 total[0, c] = total[1, c] = 0
             for i in range(my_bounds):
                 bounds[i] = 0
-            for i in range(16):  # no tile's first step reuses a row, but ptxas cannot tell
-                a_mma[2 * i + 1] = 0
             if not is_scaled:
                 clear_sums()
             first, count = k_steps_of(schedule, position[0])
-            tap = int32(divide32(schedule.first_step + first, schedule.reusing_taps)[1])
-            remaining, reuses, extremes = int32(count), False, (int32(0), int32(0))
+            remaining, reuses = int32(count), False
+            if reuses_rows:
+                taps = int32(schedule.reusing_taps.value)
+                tap = int32(divide32(schedule.first_step + first, schedule.reusing_taps)[1])
+                extremes, row_scales[1] = (int32(0), int32(0)), 0
+                for i in range(16):  # no first step reads these, but ptxas would keep them alive
+                    a_mma[2 * i + 1] = 0
             while remaining > 0:
                 remaining = int32(remaining - 1)
                 previous, current = current, upcoming
                 stage = smem + current * stage_bytes
 
                 # Scale this step's A and split it into (hi, lo), or round it. That frees `raw`.
-                extremes = convert_a(raw, a_mma, row_scales, extremes, reuses)
-                tap = int32(0 if tap + 1 == int32(schedule.reusing_taps.value) else tap + 1)
-                reuses = may_reuse & (tap != 0) & (remaining != 0)
+                if reuses_rows and reuses:
+                    extremes = convert_second_row(raw, a_mma, row_scales, extremes)
+                else:
+                    extremes = convert_a(raw, a_mma, row_scales)
+                if reuses_rows:
+                    tap = int32(0 if int32(tap + 1) == taps else tap + 1)
+                    reuses = (tap != 0) & (remaining != 0)
 
                 # In a tile's last step, the next loads of A belong to the next tile.
                 if remaining == 0:
@@ -174,14 +186,22 @@ def tensor_core_kernel(
                 if remaining > 0 or next_work < schedule.tiles:
                     upcoming = int32(0 if upcoming == stages - 1 else upcoming + 1)
                     phase = int32(phase + (upcoming == 0))
-                    wait_full(smem, upcoming, phase)
-                    if is_hopper:  # within the branch, or ptxas would move them among the wgmmas
-                        load_a(raw, gemm.a, rows, coordinates_in(smem, upcoming), reuses)
+                    if not reuses:
+                        wait_full(smem, upcoming, phase)
+                        if is_hopper:  # in the branch, or ptxas would move them among the wgmmas
+                            coordinates = smem + upcoming * stage_bytes + coordinates_at
+                            load_a(raw, gemm.a, rows, coordinates)
                 if not is_hopper:
-                    load_a(raw, gemm.a, rows, coordinates_in(smem, upcoming), reuses)
+                    load_a(raw, gemm.a, rows, smem + upcoming * stage_bytes + coordinates_at)
 
                 # Issue this step's wgmmas. mma.sync is synchronous, and is left to `finish_mmas`.
-                start_mmas(a_mma, stage)
+                start_mmas(a_mma, stage, warpgroup)
+
+                # The one new row of a step that reuses the other is in L1, so its loads can wait.
+                if reuses_rows and reuses:
+                    wait_full(smem, upcoming, phase)
+                    coordinates = smem + upcoming * stage_bytes + coordinates_at
+                    fragments.load_second_row(raw, gemm.a, rows, coordinates)
 
                 # Refill the stage of the previous step, which all warps have left.
                 producer = produce(smem, previous, schedule, packed_at, producer)
@@ -203,7 +223,7 @@ def tensor_core_kernel(
                     operands = a_at, access.address_of(b)
                     repair(total, bounds, suspects, gemm, schedule, work, operands)
                     if not is_hopper:  # so that the repair can use A's registers
-                        load_a(raw, gemm.a, rows, coordinates_in(smem, upcoming), False)
+                        load_a(raw, gemm.a, rows, smem + upcoming * stage_bytes + coordinates_at)
             results = locate_in_out(out_at, gemm.out, schedule, position)
             store_tile(total, gemm.out, results, epilogue, residual_at - out_at, stage)
 

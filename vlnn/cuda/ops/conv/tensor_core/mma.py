@@ -19,7 +19,7 @@ class MainLoopOps(NamedTuple):
     init_pipeline: Any  # (smem)
     copy_stage: Any  # (smem, index, K steps left, packed tile, table): the last step adds the table
     wait_full: Any  # (smem, index, phase); the phase counts the rounds through all the stages
-    start_mmas: Any  # (A, stage)
+    start_mmas: Any  # (A, stage, warpgroup)
     finish_mmas: Any  # (products, A, stage)
     clear_sums: Any = None  # (): for TF32, whose products stay in the MMA's registers over all of K
 
@@ -117,11 +117,11 @@ def hopper(tile: PackedTile, threads: int) -> MainLoopOps:
         _await_barrier(smem + barriers_at + 8 * index, phase & 1)
 
     @device_function
-    def start_mmas(a: Any, stage: int) -> None:
+    def start_mmas(a: Any, stage: int, warpgroup: int) -> None:
         descriptor = _DESCRIPTOR_LOW | ((stage >> 4) & 0x3FFF)
-        _wait_for_turn(1 + (cuda.threadIdx.x >> 7))
+        _wait_for_turn(1 + warpgroup)
         first_products(a, descriptor)
-        _pass_turn(1 if cuda.threadIdx.x >= last else 2 + (cuda.threadIdx.x >> 7))
+        _pass_turn(1 if warpgroup == last >> 7 else 2 + warpgroup)
         other_products(a, descriptor)
 
     @device_function
@@ -191,7 +191,7 @@ def ampere(tile: PackedTile, threads: int) -> MainLoopOps:
         cuda.syncthreads()
 
     @device_function
-    def nothing(a: Any, stage: int) -> None:
+    def nothing(a: Any, stage: int, warpgroup: int) -> None:
         pass
 
     @device_function

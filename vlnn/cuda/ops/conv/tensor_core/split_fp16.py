@@ -22,43 +22,41 @@ larger_across_lanes = ptx(
 )
 
 
-# How to take two magnitudes, and the types for their maximum and minimum. A zero must drop out of
-# the minimum. Hopper turns it into a negative number, which is large when unsigned. The others turn
-# it into a NaN, which takes one more instruction.
+# Each makes a zero drop out of the minimum. Hopper's turns it into a negative number, which is
+# large when unsigned. The other turns it into a NaN, and takes one more instruction.
 _EXTREMES = {
-    "wgmma": ("abs.f16x2 pair, pair; add.rn.f16x2 pair, pair, negative_tiny;", "s16x2", "u16x2"),
-    "mma": ("sub.u32 pair, pair, 0x00010001; abs.bf16x2 pair, pair;", "bf16x2", "bf16x2"),
+    "wgmma": """abs.f16x2 pair, pair; add.rn.f16x2 pair, pair, negative_tiny;
+        max.s16x2 $0, $0, pair; min.u16x2 $1, $1, pair;""",
+    "mma": """sub.u32 pair, pair, 0x00010001; abs.bf16x2 pair, pair;
+        max.bf16x2 $0, $0, pair; min.bf16x2 $1, $1, pair;""",
 }
 
 
-def _extremes_of_pairs(method: str, pairs: int) -> str:
-    """Operands 2 onward are two runs of `pairs` floats, one for each half of the results."""
-    magnitudes, for_max, for_min = _EXTREMES[method]
-    steps = "".join(
-        f"""prmt.b32 pair, ${2 + k}, ${2 + pairs + k}, 0x7632; {magnitudes}
-        max.{for_max} $0, $0, pair; min.{for_min} $1, $1, pair;"""
-        for k in range(pairs)
-    )
+def _extremes_of_halves(method: str, count: int) -> str:
+    """Operands 2 onward are two runs of `count` floats, one for each half of the results."""
+    pairs = [f"prmt.b32 pair, ${2 + k}, ${2 + count + k}, 0x7632;" for k in range(count)]
     finite = "min.s16x2 $0, $0, largest;" * (method == "wgmma")  # fp16 takes 2**121 for a NaN
     return f""".reg .b32 pair, negative_tiny, largest;
         mov.b32 negative_tiny, 0x80018001; mov.b32 largest, 0x7F7F7F7F;
-        mov.b32 $0, 0; mov.b32 $1, 0x7FFF7FFF; {steps} {finite}"""
+        mov.b32 $0, 0; mov.b32 $1, 0x7FFF7FFF;
+        {"".join(pair + _EXTREMES[method] for pair in pairs)} {finite}"""
 
 
 def row_extremes(method: str) -> Any:
     """The largest and the smallest non-zero magnitude in two rows of 16, as words of two bf16."""
-    return ptx(f"{{{_extremes_of_pairs(method, 16)}}}", "rr", "f[32]", pure=True)
+    return ptx(f"{{{_extremes_of_halves(method, 16)}}}", "rr", "f[32]", pure=True)
 
 
-def next_row_extremes(method: str) -> Any:
-    """extremes(a new second row, the two words): the old second row becomes the first."""
-    _, for_max, for_min = _EXTREMES[method]
-    text = f"""{{.reg .b32 old<2>; mov.b32 old0, $18; mov.b32 old1, $19;
-        {_extremes_of_pairs(method, 8)}
-        shl.b32 pair, $0, 16; max.{for_max} $0, $0, pair; prmt.b32 $0, old0, $0, 0x7632;
-        shl.b32 pair, $1, 16; min.{for_min} $1, $1, pair; prmt.b32 $1, old1, $1, 0x7632;}}"""
-    return ptx(text, "rr", "f[16]rr", pure=True)
-
+next_row_extremes = ptx(
+    f"""{{.reg .b32 old<2>; mov.b32 old0, $18; mov.b32 old1, $19;
+    {_extremes_of_halves("wgmma", 8)}
+    shl.b32 pair, $0, 16; max.s16x2 $0, $0, pair; prmt.b32 $0, old0, $0, 0x7632;
+    shl.b32 pair, $1, 16; min.u16x2 $1, $1, pair; prmt.b32 $1, old1, $1, 0x7632;}}""",
+    "rr",
+    "f[16]rr",
+    pure=True,
+)
+"""extremes(a new second row, `row_extremes` of the old rows). The old second becomes the first."""
 
 larger_pair_across_lanes = ptx(
     "{.reg .b32 t; shfl.sync.bfly.b32 t, $1, $2, 31, -1; max.bf16x2 $0, $1, t;}", "r", "rr"
