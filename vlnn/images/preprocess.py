@@ -87,10 +87,10 @@ class Preprocessing:
             raise ArgumentError(f"white cannot be {white:g}, since the model's mean is {mean:.4g}")
         return {"white": white}
 
-    def __call__(self, source: Any) -> np.ndarray:
-        """One file or image, as H x W x C."""
+    def __call__(self, source: Any, out: np.ndarray | None = None) -> np.ndarray:
+        """One file or image, as H x W x C; in `out`, if that is given."""
         image = self.with_channels(as_image(source))
-        return self.centred(self.reordered(self.levels(image)))
+        return self.centred(self.reordered(self.levels(image)), out)
 
     def levels(self, image: np.ndarray) -> np.ndarray:
         """An H x W x C image, scaled to the network's range and resized."""
@@ -113,11 +113,14 @@ class Preprocessing:
         """From RGB to the network's order of channels, or back."""
         return image[:, :, ::-1] if self.order == "bgr" and image.shape[2] == 3 else image
 
-    def centred(self, levels: np.ndarray) -> np.ndarray:
+    def centred(self, levels: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """Subtract the mean, and divide by the deviation."""
         for operation, statistic in self._cached_centring(levels.shape):
-            levels = operation(levels, statistic)
-        return levels
+            levels = operation(levels, statistic, out=out)
+        if out is None or out is levels:
+            return levels
+        out[...] = levels
+        return out
 
     def _centring(self, shape: tuple[int, ...]) -> list[tuple[np.ufunc, np.ndarray]]:
         steps: list[tuple[np.ufunc, np.ndarray]] = []

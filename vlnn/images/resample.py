@@ -37,7 +37,8 @@ def resampler(
     """A function that filters an H x W x C image of type `stored` into a contiguous `out`.
 
     The indices count from `corner`, and are clamped at the edges. Each pass sums in the type of the
-    weights, and rounds to `dtype`, which is that of `out`.
+    weights, and rounds to `dtype`, which is that of `out`. If `columns` has no taps at all, the
+    second pass is left out.
     """
     from vlnn.images.separable import prepared
 
@@ -82,7 +83,8 @@ def imresize_and_crop(
         both = resampler(shape, stored, rows, columns, dtype)
         return lambda image: both(image, np.empty(result, dtype))
     across = resampler(shape, stored, _identity(height), columns, dtype)
-    down = resampler(narrow, dtype, rows, _identity(kept[1]), dtype)
+    no_taps = np.zeros((kept[1], 0))
+    down = resampler(narrow, dtype, rows, Filter(no_taps, no_taps, float), dtype)
     return lambda image: down(across(image, np.empty(narrow, dtype)), np.empty(result, dtype))
 
 

@@ -86,10 +86,11 @@ def _across(
 
 
 def _filter(arrays: Any, shape: Any, rows: Any, columns: Any, corner: Any, pitch: int) -> None:
-    """Filter down the columns into four `lines`, and then along those."""
+    """Filter down the columns into four `lines`, and then along those, unless `taps` is 0."""
     (image, out, lines, offsets), (height, width, channels), (top, left) = arrays, shape, corner
     (row_indices, row_weights, down, row_taps), (indices, weights, across, taps) = rows, columns
-    start, end, size = width * channels, 0, across * channels
+    size = across * channels
+    start, end = (width * channels, 0) if taps else (0, size)
     for k in range(across * taps):
         offsets[k] = offset = min(max(indices[k] + left, 0), width - 1) * channels
         start, end = min(start, offset), max(end, offset + channels)
@@ -98,16 +99,17 @@ def _filter(arrays: Any, shape: Any, rows: Any, columns: Any, corner: Any, pitch
     for first in range(0, down, _ROWS):
         for row in range(_ROWS):
             y = min(first + row, down - 1)
-            line, factors, starts[row] = lines + row * pitch, row_weights + y * row_taps, y * size
+            factors, starts[row] = row_weights + y * row_taps, y * size
+            line = lines + row * pitch if taps else out + y * size
             for tap in range(row_taps):
                 source = min(max(row_indices[y * row_taps + tap] + top, 0), height - 1)
                 sources[tap] = source * width * channels
             for k in range(start, whole, LANES):
                 _store(line + k, _down(image + k, sources, factors, row_taps, LANES), LANES)
             rest = _down(image + whole, sources, factors, row_taps, end - whole)
-            _store(line + whole, rest, LANES)
+            _store(line + whole, rest, LANES if taps else end - whole)
         held = starts[0], starts[1], starts[2], starts[3]
-        for x in range(across):
+        for x in range(across if taps else 0):
             places, factors = offsets + x * taps, weights + x * taps
             for c in range(0, channels, _PIXEL):
                 at = x * channels + c

@@ -23,7 +23,7 @@ from vlnn.base.errors import ArgumentError, UnknownLayerError
 from vlnn.base.settings import parse_bytes
 from vlnn.cli import models, overrides
 from vlnn.cli.common import add_device_argument, choose_device, count
-from vlnn.cli.run.batches import Evaluator, batches, stacked_ahead
+from vlnn.cli.run.batches import Evaluator, batches
 from vlnn.cli.run.inputs import ARRAY_FILES, Item, Reader, Source, find_images, paired
 from vlnn.cli.run.job import Job, Outcome, Record
 from vlnn.cli.run.maps import Output, Renderer, ResidualError
@@ -208,13 +208,13 @@ def _process(found: list[Item], reader: Reader, job: Job, args: argparse.Namespa
 
     with (
         tqdm(total=len(found), unit="image", disable=None, leave=False) as bar,
-        contextlib.closing(reader.read_all(found)) as items,
+        contextlib.closing(reader.read_all(found, args.batch)) as items,
         ThreadPoolExecutor(1) as reporter,
     ):
         job.evaluator.progress = lambda done, total: bar.set_postfix_str(f"tile {done}/{total}")
         reported = reporter.submit(report, [])
-        for batch, pixels in stacked_ahead(batches(items, job.evaluator, args.batch)):
-            outcomes = job.evaluate(batch, pixels)
+        for batch in batches(items, job.evaluator, args.batch):
+            outcomes = job.evaluate(batch)
             reported.result()
             reported = reporter.submit(report, outcomes)
         reported.result()

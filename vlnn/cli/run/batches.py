@@ -4,12 +4,11 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from vlnn.base.errors import ArgumentError, Error, GraphError, ShapeError
-from vlnn.cli.run.inputs import Item
+from vlnn.cli.run.inputs import Item, pixels_of
 from vlnn.cuda.array import gather
 from vlnn.dagnn import BatchNorm, DagNN
 from vlnn.dagnn.analysis import var_sizes
@@ -18,7 +17,6 @@ from vlnn.dagnn.inference import Inference
 from vlnn.dagnn.records import Connection
 from vlnn.footprint.memory import predict_memory
 from vlnn.footprint.tiling import eval_tiled, memory_budget
-from vlnn.images.preprocess import stack
 from vlnn.ops.bnorm import are_learnt
 from vlnn.ops.shapes import four
 
@@ -66,9 +64,9 @@ class Evaluator:
             return dict(sizes)[self._image][3] == 1  # evaluating one image reports the error
         return peak <= self._memory
 
-    def __call__(self, items: list[Item], pixels: np.ndarray) -> dict[str, np.ndarray]:
+    def __call__(self, items: list[Item]) -> dict[str, np.ndarray]:
         """H x W x C x N, where N is the number of items, or that of a single item's regions."""
-        inputs = {self._image: pixels, **items[0].others}
+        inputs = {self._image: pixels_of(items), **items[0].others}
         sizes = {name: four(x.shape) for name, x in inputs.items()}
         self._check_statistics(sizes)
         values = self._whole(inputs) if self._fits(tuple(sizes.items())) else self._tiled(inputs)
@@ -125,21 +123,3 @@ def batches(items: Iterable[Item], evaluator: Evaluator, most: int) -> Iterator[
         batch.append(item)
     if batch:
         yield batch
-
-
-def stacked_ahead(
-    groups: Iterable[list[Item]],
-) -> Iterator[tuple[list[Item], Callable[[], np.ndarray]]]:
-    """Each batch, with a call that gives its pixels. A thread stacks them one batch ahead."""
-    with ThreadPoolExecutor(1) as pool:
-        waiting = None
-        for items in groups:
-            ready, waiting = waiting, (items, pool.submit(pixels_of, items).result)
-            if ready:
-                yield ready
-        if waiting:
-            yield waiting
-
-
-def pixels_of(items: list[Item]) -> np.ndarray:
-    return stack([item.pixels for item in items])

@@ -1,8 +1,9 @@
 """Reading the network's inputs from the paths on the command line."""
 
+import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from vlnn.cli.models import read_arrays
 from vlnn.dagnn import DagNN, ROIPooling
 from vlnn.dagnn.text import dims
 from vlnn.images.folders import Search
-from vlnn.images.preprocess import Preprocessing, as_image
+from vlnn.images.preprocess import Preprocessing, as_image, stack
 
 ARRAY_FILES = (".npy", ".npz", ".mat")
 _FEWEST_HELD, _MOST_HELD, _PIXELS_HELD = 4, 256, 1 << 24  # in images that are read ahead
@@ -35,6 +36,18 @@ class Item(NamedTuple):
     others: Mapping[str, np.ndarray] = {}
     stored: np.dtype = np.dtype(np.uint8)  # the type of the file's samples
     chroma: np.ndarray | None = None  # Cb and Cr from 0 to 1, if `pixels` is the luminance
+    slot: tuple[np.ndarray, int] | None = None  # `pixels` is this image of this N x H x W x C array
+
+
+def pixels_of(items: list[Item]) -> np.ndarray:
+    """H x W x C x N. Images that were read side by side are not copied."""
+    block, first = items[0].slot or (None, 0)
+    if block is not None and all(
+        item.slot and item.slot[0] is block and item.slot[1] == k
+        for k, item in enumerate(items, first)
+    ):
+        return block[first : first + len(items)].transpose(1, 2, 3, 0)
+    return stack([item.pixels for item in items])
 
 
 def find_images(paths: Iterable[Path], search: Search) -> list[Item]:
@@ -80,7 +93,7 @@ class Reader:
         pools = (layer for layer in net.layers if isinstance(layer.block, ROIPooling))
         self._regions = {name for layer in pools for name in layer.inputs[1:]}
 
-    def read_all(self, items: list[Item]) -> Generator[Item, None, None]:
+    def read_all(self, items: list[Item], batch: int) -> Generator[Item, None, None]:
         """The items in order, with their values or an error. Reading runs ahead on threads."""
         from vlnn.cpu.threads import thread_count
 
@@ -90,15 +103,28 @@ class Reader:
         threads = min(thread_count(), held)
         each = max(min(held, len(items)) // (4 * threads), 1)  # larger tasks take the GIL less
         pool, pending = ThreadPoolExecutor(threads), deque[Future[list[Item]]]()
+        placed = self._with_slots(items, min(batch, held))
         try:
-            for first in range(0, len(items), each):
-                pending.append(pool.submit(list, map(self._attempt, items[first : first + each])))
+            while task := list(itertools.islice(placed, each)):
+                pending.append(pool.submit(list, map(self._attempt, task)))
                 if len(pending) * each > held:
                     yield from pending.popleft().result()
             while pending:
                 yield from pending.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def _with_slots(self, items: list[Item], count: int) -> Iterator[Item]:
+        """If the images all get one shape, each run of `count` is read into one array."""
+        steps = self._image_steps
+        has_one_shape = steps.size and steps.channels and not steps.shorter_side
+        if self._luminance or not has_one_shape or count * math.prod(steps.size) > _PIXELS_HELD:
+            yield from items
+            return
+        for first in range(0, len(items), count):
+            run = items[first : first + count]
+            block = np.empty((len(run), *steps.size, steps.channels), steps.dtype)
+            yield from (item._replace(slot=(block, k)) for k, item in enumerate(run))
 
     def _attempt(self, item: Item) -> Item:
         try:
@@ -113,7 +139,8 @@ class Reader:
         others = {name: self._other(name, item.sources[name], image) for name in item.sources}
         item = item._replace(others=others, stored=image.dtype)
         if not (self._luminance and image.shape[2] == 3 and (image != image[:, :, :1]).any()):
-            return item._replace(pixels=steps(image))
+            out = None if item.slot is None else item.slot[0][item.slot[1]]
+            return item._replace(pixels=steps(image, out))
         white = steps.white or 1
         luma, chroma = np.split(rgb2ycbcr(steps.levels(image) / white), [1], axis=2)
         return item._replace(pixels=steps.centred(luma * white), chroma=chroma)

@@ -1,15 +1,14 @@
 """Reporting and writing each image's results. An image that fails does not stop the others."""
 
 import argparse
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vlnn.base.errors import ArgumentError, Error, GraphError, UnknownLayerError
-from vlnn.cli.run.batches import Evaluator, pixels_of
+from vlnn.cli.run.batches import Evaluator
 from vlnn.cli.run.inputs import Item
 from vlnn.cli.run.maps import Renderer, ResidualError
 from vlnn.cli.run.results import Archive, Folder, plain_name, top_classes
@@ -56,17 +55,16 @@ class Job:
         self.archive = args.save and Archive(args.save, inputs, args.force)
         self.has_unused_maps = False
 
-    def evaluate(self, items: list[Item], pixels: Callable[[], np.ndarray]) -> list[Outcome]:
+    def evaluate(self, items: list[Item]) -> list[Outcome]:
         """One outcome for the batch; or, if that fails, one for each item."""
         if items[0].error:
             return [{"file": str(items[0].file), "error": items[0].error}]
         try:
-            return [(items, self.evaluator(items, pixels()))]
+            return [(items, self.evaluator(items))]
         except Exception as error:  # a custom layer may raise anything
             if len(items) == 1 or _is_fatal(error):
                 return [_failure(items[0], error)]
-        alone = ([item] for item in items)
-        return [found for one in alone for found in self.evaluate(one, partial(pixels_of, one))]
+        return [outcome for item in items for outcome in self.evaluate([item])]
 
     def records(self, outcome: Outcome) -> Iterator[Record]:
         """One for each item: its results, or why it has none."""

@@ -16,7 +16,7 @@ from vlnn.cuda.runtime.faults import Launch
 from vlnn.cuda.runtime.launch import launch_graph
 
 ALIGNMENT = 512
-_LARGEST_ARENA = 256 << 20  # with more data than this, launching is not what takes the time
+_LARGEST_ARENA = 1 << 30  # with more data than this, launching is not what takes the time
 
 
 def _place_in_arena(temporaries: list[Lifetime]) -> tuple[dict[int, int], int]:
