@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 16 --dist loadgroup
+# Each worker would otherwise start a thread, and a compiler, for every core.
+PYTEST := VLNN_THREADS=2 OMP_NUM_THREADS=2 $(BIN)/python -m pytest -n auto --maxprocesses 16 --dist worksteal
 
 HAS_DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 # The tests compile and simulate the GPU's kernels even where there is no GPU.
@@ -15,13 +16,14 @@ demo: $(VENV)/.demo
 	$(BIN)/vlnn demo
 
 test: $(VENV)/.test
-	$(PYTEST)
+	$(PYTEST) -m "not large"
+	$(BIN)/python -m pytest -m large
 ifneq ($(HAS_CUDA_WHEELS),)
 	NUMBA_ENABLE_CUDASIM=1 $(PYTEST) -m "not slow" -k "not cpu" $(SIMULATED)
 endif
 
 test-quick: $(VENV)/.test
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not large"
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

@@ -130,7 +130,7 @@ def kernels_beside(bodies):
 
 @pytest.mark.gpu
 @pytest.mark.slow
-@pytest.mark.xdist_group("large")
+@pytest.mark.large
 @pytest.mark.parametrize("name", PASSES)
 def test_the_last_image_past_2_to_the_32_is_right(name):
     memory = vlnn.gpu_memory(empty_pool=True)

@@ -13,7 +13,7 @@ from tests.cuda.runtime import reports
 from tests.cuda.runtime.reports import HUGE
 from vlnn import gather, gpuArray
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large")]
+pytestmark = [pytest.mark.gpu, pytest.mark.large]
 
 IMAGE = math.prod(HUGE[:3])
 SAMPLED = [0, 2**31 // IMAGE, 2**32 // IMAGE, HUGE[3] - 1]  # the middle two straddle those sizes

@@ -83,7 +83,7 @@ def test_running_out_names_the_holders_and_leaves_the_network_usable(some_gpu):
         assert step(net, batch(16)).shape[0] == 4
 
 
-@pytest.mark.xdist_group("large")
+@pytest.mark.large
 def test_more_than_the_card_has_is_refused_and_nothing_is_lost(some_gpu):
     kept, total = gpuArray([1.0, 2.0]), vlnn.gpu_memory().total
     with pytest.raises(vlnn.OutOfMemoryError, match="free on the GPU") as caught:

@@ -135,7 +135,9 @@ def tensor_core_kernel(
 
         # Prologue: fill all the stages but one, and start loading A for the first step.
         init_pipeline(smem)
-        warpgroup = _keep(cuda.threadIdx.x >> 7)
+        warpgroup = cuda.threadIdx.x >> 7
+        if reuses_rows:  # ptxas is short of registers, and would read it again between two wgmmas
+            warpgroup = _keep(warpgroup)
         producer = producer_at(schedule, np.int64(cuda.blockIdx.x))
         for ahead in range(stages - 1):
             producer = produce(smem, ahead, schedule, packed_at, producer)
