@@ -117,13 +117,14 @@ class Reader:
     def _with_slots(self, items: list[Item], count: int) -> Iterator[Item]:
         """If the images all get one shape, each run of `count` is read into one array."""
         steps = self._image_steps
-        has_one_shape = steps.size and steps.channels and not steps.shorter_side
-        if self._luminance or not has_one_shape or count * math.prod(steps.size) > _PIXELS_HELD:
+        shape = (*steps.size, steps.channels or 0)
+        is_fixed = steps.size and steps.channels and not (steps.shorter_side or self._luminance)
+        if not is_fixed or count * math.prod(steps.size) > _PIXELS_HELD:
             yield from items
             return
         for first in range(0, len(items), count):
             run = items[first : first + count]
-            block = np.empty((len(run), *steps.size, steps.channels), steps.dtype)
+            block = np.empty((len(run), *shape), steps.dtype)
             yield from (item._replace(slot=(block, k)) for k, item in enumerate(run))
 
     def _attempt(self, item: Item) -> Item:
