@@ -9,12 +9,13 @@ import numpy as np
 from vlnn.base.backend import Array
 from vlnn.base.geometry import NO_EPILOGUE, ConvGeometry, Epilogue, Shape4
 from vlnn.base.settings import settings
+from vlnn.base.site import current
 from vlnn.cuda.array import empty, zeros
 from vlnn.cuda.forcing import forced_method
 from vlnn.cuda.ops.conv import depthwise
 from vlnn.cuda.ops.conv.gemm import Direction, leaves_gaps
 from vlnn.cuda.ops.conv.launches import GemmLaunches, build
-from vlnn.cuda.ops.conv.plan import Target, choose, depthwise_bytes
+from vlnn.cuda.ops.conv.plan import Plan, Target, choose, depthwise_bytes
 from vlnn.cuda.ops.elementwise import apply_epilogue
 from vlnn.cuda.ops.epilogue import HAS_RESIDUAL, epilogue_arguments, flags_of
 from vlnn.cuda.runtime.device import gpu
@@ -42,8 +43,17 @@ def _planned(g: ConvGeometry, direction: Direction, *target_fields: object) -> _
     return _Convolution(shape, leaves_gaps(g, direction), gemm_launches)
 
 
-def _scratch(size: int, dtype: np.dtype) -> Array:
-    return empty((size // dtype.itemsize,), dtype)
+def _scratch(plan: Plan, dtype: np.dtype) -> tuple[Array, ...]:
+    """Room for the packed operand and for partial sums, in one allocation where that will do.
+
+    Each needs redzones of its own, and a network's forward pass may keep the packed one.
+    """
+    packed, partial = plan.packed_bytes // dtype.itemsize, plan.partial_bytes // dtype.itemsize
+    is_forward = current.site is not None and current.site.direction == "forward"
+    if packed and partial and not is_forward and settings().checks != "paranoid":
+        both = empty((packed + partial,), dtype)
+        return both[:packed], both[packed:]
+    return tuple(empty((size,), dtype) if size else None for size in (packed, partial))
 
 
 def run(planned: GemmLaunches, a: Array, b: Array, out: Array, epilogue: Epilogue) -> None:
@@ -51,13 +61,13 @@ def run(planned: GemmLaunches, a: Array, b: Array, out: Array, epilogue: Epilogu
     if plan.swap_ab:
         a, b = b, a
     operands = {"a": a, "b": b, "out": out, "epilogue": epilogue_arguments(epilogue, out)}
+    operands["packed"], partial = _scratch(plan, out.dtype)
     if plan.packed_bytes:
-        operands["packed"] = _scratch(plan.packed_bytes, out.dtype)
         # Without the residual, packing reads only weights, so a replay can keep its result.
         coefficients = NO_EPILOGUE if plan.partial_bytes else epilogue._replace(residual=None)
         operands["coefficients"] = epilogue_arguments(coefficients, out)
     if plan.partial_bytes:
-        operands["partial"] = partial = _scratch(plan.partial_bytes, out.dtype)
+        operands["partial"] = partial
         operands["overwrite"] = epilogue_arguments(NO_EPILOGUE, partial)
         if plan.k_passes > 1:
             operands["accumulate"] = epilogue_arguments(Epilogue(residual=partial), partial)
