@@ -10,6 +10,7 @@ from vlnn import dagnn
 from vlnn.cuda.forcing import forcing
 from vlnn.cuda.ops.conv.plan import tensor_method
 from vlnn.cuda.runtime import device
+from vlnn.cuda.runtime.faults import HISTORY_LENGTH, graph_marker
 
 
 @pytest.fixture(
@@ -26,7 +27,8 @@ def packings(request):
         before = history.count
         net.eval({"x": x})
         launches = [history.launch(number) for number in range(before + 1, history.count + 1)]
-        launches += history.graphs.get(history.count, [[]])[0]
+        if launches[-1].kernel is graph_marker:
+            launches += history.graphs[history.count % HISTORY_LENGTH][0]
         if request.param == "real":
             fresh = residual_net()
             for param in fresh.params:  # through the host, since a launch would count as an edit
@@ -37,6 +39,7 @@ def packings(request):
 
     if request.param == "dry":
         request.getfixturevalue("dry_h100")
+        device.gpu().history.count += HISTORY_LENGTH  # as on a real GPU, after other tests
     if not (method := tensor_method(vlnn.gpuDevice())):
         pytest.skip("only the tensor-core kernels pack filters")
     with forcing(method):
