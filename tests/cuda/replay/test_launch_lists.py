@@ -145,6 +145,18 @@ def test_a_launch_list_reuses_its_spent_buffers(any_gpu):
     assert buffers == 2
 
 
+def test_a_temporary_may_take_a_larger_buffer_and_a_result_may_not(any_gpu):
+    def compute(x):
+        x = (x + 1) * 2
+        for size in 48, 32, 16:
+            x = x[:size] * 2
+        return x
+
+    result, buffers = replayed(compute, GPU.put(data := random(64)))
+    np.testing.assert_array_equal(host(result), (data[:16] + 1) * 16)
+    assert (buffers, result._owner.size) == (3, result.nbytes)
+
+
 def test_no_buffer_is_kept_across_the_peak(dry_h100):
     def compute(x):
         small = (x + 1)[:4] + 1

@@ -1,6 +1,6 @@
 """Lets a launch list reuse its own buffers. An allocation costs the host more than a launch."""
 
-from collections import defaultdict
+import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -47,23 +47,31 @@ def _headroom(launches: LaunchList) -> np.ndarray:
 
 
 def _reuse_sources(launches: LaunchList) -> dict[int, int]:
-    """For each region that can take over a buffer, the earlier region of its size that had it."""
+    """For each region that can take over a dead one's buffer, that region.
+
+    It takes the best fit. A result must fit exactly, since it would hold the excess for long.
+    """
     calls = [entry.work for entry in launches.entries if type(entry.work) is EagerCall]
     shown = {region for call in calls for region in call.inputs_used}  # the call may keep them
-    reusable = {
-        lifetime.region: lifetime
-        for lifetime in lifetimes(launches)
-        if lifetime.region not in shown
-    }
+    spans = {lifetime.region: lifetime for lifetime in lifetimes(launches)}
     room, sources = _headroom(launches), {}
-    idle: defaultdict[int, list[Lifetime]] = defaultdict(list)  # by size, the latest last
+    idle: list[tuple[int, int, int]] = []  # size, minus the entry that freed it, and region
     for k, entry in enumerate(launches.entries):
         for region, size in entry.allocations:
-            if idle[size] and ((meanwhile := room[idle[size][-1].last + 1 : k]) >= size).all():
-                meanwhile -= size
-                sources[region] = idle[size].pop().region
-        for lifetime in (reusable[region] for region in entry.frees if region in reusable):
-            idle[lifetime.size].append(lifetime)
+            if (best := bisect.bisect_left(idle, (size,))) == len(idle):
+                continue
+            dead, last = spans[idle[best][2]], spans[region].last
+            excess, is_temporary = dead.size - size, last < len(room) and region not in shown
+            before, during = room[dead.last + 1 : k], room[k : last + 1]
+            fits = (before >= dead.size).all() and during.min() >= excess
+            if fits and (is_temporary or not excess):
+                before -= dead.size
+                during -= excess
+                sources[region] = idle.pop(best)[2]
+                spans[region] = spans[region]._replace(size=dead.size)
+        for region in entry.frees:
+            if region in spans and region not in shown:
+                bisect.insort(idle, (spans[region].size, -k, region))
     return sources
 
 
