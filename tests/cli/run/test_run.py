@@ -275,7 +275,7 @@ def test_a_failure_in_a_batch_costs_only_its_own_image(cli, monkeypatch):
     "fields",
     [{}, {"averageImage": [9, 8, 7], "imageStd": 2, "channelOrder": "BGR"}],
 )
-def test_each_image_keeps_its_place_in_a_batch(cli, fields, batch):
+def test_each_image_keeps_its_place_in_a_batch(cli, device, fields, batch):
     """An unreadable file shifts the later batches against the arrays that they are read into."""
     net = dagnn.DagNN()
     net.addLayer("relu", dagnn.ReLU(leak=1), "x", "y")
@@ -285,7 +285,8 @@ def test_each_image_keeps_its_place_in_a_batch(cli, fields, batch):
     images = [picture(f"in/{k:02}.png", shape, k) for k, shape in enumerate(shapes)]
     Path("in/04.png").write_bytes(b"no image")
     del images[4]
-    outcome = cli("run", "net.mat", "in", "--size", "6x5", "--batch", batch, "--save", "y.npz")
+    options = ["--size", "6x5", "--batch", batch, "--device", device.name, "--save", "y.npz"]
+    outcome = cli("run", "net.mat", "in", *options)
     assert (outcome.code, outcome.err.count("error:")) == (1, 1), outcome.err
     assert_array_equal(np.load("y.npz")["y"], vlnn.preprocess(net, images))
 

@@ -19,6 +19,7 @@ import vlnn
 from tests.devices import gpu_kind
 from vlnn import dagnn, gather, gpuArray
 from vlnn.cuda.array import empty
+from vlnn.cuda.runtime.staging import staging_arrays
 from vlnn.dagnn.arrays import drop_later
 
 MIB = 1 << 20
@@ -261,3 +262,12 @@ def test_compiling_keeps_no_callers_array_alive(dry, tmp_path, monkeypatch):
         assert compile_beside_an_array(*driver.launches[0][:2])() is None
     finally:
         gc.enable()
+
+
+def test_a_staging_array_is_not_reused_while_a_view_of_it_lives(dry_h100):
+    arrays = staging_arrays((4, 3))
+    view = next(arrays)[1:].T[0]
+    address, others = view.ctypes.data - 12, [next(arrays) for _ in range(3)]
+    assert len({address, *(array.ctypes.data for array in others)}) == 4
+    del view
+    assert next(arrays).ctypes.data == address

@@ -13,6 +13,7 @@ examples:
 
 import argparse
 import contextlib
+import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -200,11 +201,12 @@ def _process(found: list[Item], reader: Reader, job: Job, args: argparse.Namespa
         records.extend(batch)
         bar.update(len(batch))
         with tqdm.external_write_mode():
-            for record in batch:
-                if "error" in record:
-                    complain("error", record["error"])
-                elif not args.json:
-                    say(*_lines(record))
+            for failed, group in itertools.groupby(batch, lambda record: "error" in record):
+                if failed:
+                    for record in group:
+                        complain("error", record["error"])
+                elif not args.json:  # in one write, since each waits for the GIL again
+                    say(*(line for record in group for line in _lines(record)))
 
     with (
         tqdm(total=len(found), unit="image", disable=None, leave=False) as bar,

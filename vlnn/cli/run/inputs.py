@@ -14,6 +14,7 @@ from matlab_compat import rgb2ycbcr
 from matlab_compat.images.read import EXTENSIONS
 from vlnn.base.errors import ArgumentError, Error, ModelFileError, ShapeError
 from vlnn.cli.models import read_arrays
+from vlnn.cuda.runtime.staging import staging_arrays
 from vlnn.dagnn import DagNN, ROIPooling
 from vlnn.dagnn.text import dims
 from vlnn.images.folders import Search
@@ -90,6 +91,7 @@ class Reader:
         self, net: DagNN, image: str, steps: Mapping[str, Preprocessing], luminance: bool
     ) -> None:
         self._steps, self._image_steps, self._luminance = steps, steps[image], luminance
+        self._device = net.device
         pools = (layer for layer in net.layers if isinstance(layer.block, ROIPooling))
         self._regions = {name for layer in pools for name in layer.inputs[1:]}
 
@@ -117,15 +119,17 @@ class Reader:
     def _with_slots(self, items: list[Item], count: int) -> Iterator[Item]:
         """If the images all get one shape, each run of `count` is read into one array."""
         steps = self._image_steps
-        shape = (*steps.size, steps.channels or 0)
         is_fixed = steps.size and steps.channels and not (steps.shorter_side or self._luminance)
         if not is_fixed or count * math.prod(steps.size) > _PIXELS_HELD:
             yield from items
             return
+        shape = min(count, len(items)), *steps.size, steps.channels or 0
+        is_pinned = self._device == "gpu" and steps.dtype == np.float32
+        pinned = staging_arrays(shape) if is_pinned else None
         for first in range(0, len(items), count):
-            run = items[first : first + count]
-            block = np.empty((len(run), *shape), steps.dtype)
-            yield from (item._replace(slot=(block, k)) for k, item in enumerate(run))
+            block = next(pinned) if pinned else np.empty(shape, steps.dtype)
+            for k, item in enumerate(items[first : first + count]):
+                yield item._replace(slot=(block, k))
 
     def _attempt(self, item: Item) -> Item:
         try:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import weakref
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -49,3 +50,13 @@ class Staging:
 def upload_part(target: Any, source: np.ndarray, part: slice) -> None:
     """Fills part of a new `target` with no kernel. Both are row-major, of one shape and type."""
     gpu().upload(target._address + part.start * source.strides[0], source[part])
+
+
+def staging_arrays(shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """Endless `Staging` arrays. The memory of each serves again once its views are dead."""
+    spare: list[Staging] = []
+    while True:
+        staging = spare.pop() if spare else Staging(shape)
+        base = np.frombuffer(staging.array.data, np.float32)  # NumPy makes it every view's base
+        weakref.finalize(base, spare.append, staging)
+        yield base.reshape(shape)
