@@ -64,8 +64,8 @@ def image(side=128):
     return vlnn.gpuArray(np.random.default_rng(0).standard_normal((side, side, 64, 1), np.float32))
 
 
-def warmed_up(packings, net=None):
-    net, x = net or residual_net(), image()
+def warmed_up(packings):
+    net, x = residual_net(), image()
     assert [packings(net, x) > 0 for _ in range(6)] == [True] * 4 + [False] * 2
     return net, x
 
@@ -177,11 +177,11 @@ def train(net):
 )
 def test_packed_filters_are_held_but_not_in_use(dry_h100, release):
     net, x = residual_net(), image()
-    idle, peaks = kept_bytes(dry_h100), []
+    idle, in_use = kept_bytes(dry_h100), []
     for _ in range(6):
         net.eval({"x": x})
-        peaks.append(vlnn.gpu_memory().in_use)
-    assert len(set(peaks)) == 1
+        in_use.append(vlnn.gpu_memory().in_use)
+    assert len(set(in_use)) == 1
     assert kept_bytes(dry_h100) - idle > 2 * net.params["f1"].value.nbytes
     release(net)
     gc.collect()

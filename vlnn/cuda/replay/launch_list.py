@@ -32,6 +32,10 @@ class RecordedLaunch(NamedTuple):
     node: KernelNode
     relocations: list[Relocation]
 
+    @property
+    def regions(self) -> set[int]:
+        return {region for _, region, _ in self.relocations}
+
 
 class EagerCall(NamedTuple):
     """Python code that each run calls again."""

@@ -32,7 +32,7 @@ from vlnn.cuda.view import DeviceView
 
 def _regions(entry: Entry) -> set[int]:
     assert isinstance(entry.work, RecordedLaunch)
-    return {region for _, region, _ in entry.work.relocations}
+    return entry.work.regions
 
 
 def _is_packing(entry: Entry) -> bool:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _MOST_CACHED_CHECKS = 64
 _NOT_KNOWN = Spec(UNKNOWN, None, None)
-_FLOATS = (np.float32, np.float64)
+_FLOATS = (np.float32, np.float64)  # not dtypes: an unknown type, None, equals dtype(float64)
 
 
 def check_ahead(plan: Plan, values: Mapping[Variable, Any], seeds: Mapping[Variable, Any]) -> None:

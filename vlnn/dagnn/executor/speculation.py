@@ -51,7 +51,7 @@ def _head_of(launches: LaunchList, inputs: Sequence[Any], evaluation: Evaluation
     holders: dict[int, Any] = {id(param.raw_value): param for param in net.params}
     holders |= {id(value): name for name, value in evaluation.inputs.items()}
     works: list[Any] = [entry.work for entry in entries]
-    used = {region - FIRST_INPUT for work in works for _, region, _ in work.relocations}
+    used = {region - FIRST_INPUT for work in works for region in work.regions}
     sources: Any = {k: holders.get(id(one)) for k, one in enumerate(inputs) if k in used}
     if not entries or None in sources.values():
         return None
