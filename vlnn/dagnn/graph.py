@@ -278,6 +278,8 @@ def as_names(given: Any, what: str) -> list[str]:
     if given is None:
         return []
     names = _listed(given)
+    if set(map(type, names)) == {str} and all(names):  # quick, since `wrt` may hold hundreds
+        return names
     for name in names:
         if not isinstance(name, str) or not name:
             raise ArgumentError(f"{what} must be text that is not empty; got {name!r}")

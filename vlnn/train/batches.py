@@ -1,6 +1,7 @@
 """Splits an epoch into batches, seeds their random numbers, and fetches them ahead."""
 
 import contextlib
+import functools
 import inspect
 import random
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -11,6 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlnn.base.random import RandomState, host_generator, own_streams
+
+
+@functools.lru_cache(1)  # getBatch's seed is used twice, while the GPU may be idle
+def _hashed(path: tuple[int, ...]) -> tuple[int, int]:
+    low, high = np.random.SeedSequence((len(path), *path)).generate_state(2).tolist()
+    return low, high
 
 
 class Seed(NamedTuple):
@@ -24,17 +31,13 @@ class Seed(NamedTuple):
     def child(self, *steps: int) -> "Seed":
         return Seed((*self.path, *steps))
 
-    def _words(self) -> list[int]:
-        entropy = (len(self.path), *self.path)
-        return np.random.SeedSequence(entropy).generate_state(2).tolist()
-
     def streams(self) -> contextlib.AbstractContextManager[Any]:
         """Seeds vlnn's generator on this thread."""
-        return own_streams(RandomState(*self._words()))
+        return own_streams(RandomState(*_hashed(self.path)))
 
     def seed_globals(self) -> None:
         """Seed NumPy's and Python's generators, as MATLAB's `rng` seeds the `rand` in getBatch."""
-        words = self._words()
+        words = list(_hashed(self.path))
         np.random.seed(words)
         random.seed(str(words))  # given the same numbers, the two would draw the same
 

@@ -111,7 +111,7 @@ def test_a_fault_inside_a_graph_names_its_layer(dry_h100, monkeypatch):
     evaluate(net, *images(1))
     history = device.gpu().history
     inner, _ = history.graphs[history.count]
-    history._breadcrumb[:2] = history.count, [one.site.layer for one in inner].index("pool")
+    history._breadcrumb[:2] = history.count, [site.layer for *_, site in inner].index("pool")
 
     def fail():
         raise DriverError("CUDA_ERROR_LAUNCH_FAILED")

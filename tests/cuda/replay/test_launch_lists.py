@@ -15,10 +15,10 @@ from tests.ops import test_conformance as conformance
 from vlnn import dagnn
 from vlnn.base.settings import settings
 from vlnn.cuda.array import empty
+from vlnn.cuda.drivers.protocol import DriverError
 from vlnn.cuda.jit.arguments import word_of
-from vlnn.cuda.replay.buffer_reuse import with_buffer_reuse
-from vlnn.cuda.replay.launch_list import LaunchList
 from vlnn.cuda.replay.recorder import call_eagerly, record_launches
+from vlnn.cuda.replay.schedule import Schedule
 from vlnn.cuda.runtime import device
 from vlnn.dagnn.executor.speculation import Speculation
 from vlnn.debug import Debugger
@@ -31,7 +31,7 @@ NEVER_REPLAYED = {"vl_nnloss", "vl_nnsoftmaxloss"}  # they check their labels
 @pytest.fixture
 def replays(monkeypatch):
     """For each replay, its iteration; None for an op's or an update's."""
-    iterations, run, replay = [], LaunchList.run, Speculation.replay
+    iterations, run, replay = [], Schedule.run, Speculation.replay
 
     def counted(launches, inputs, iteration=None):
         iterations.append(iteration)
@@ -41,7 +41,7 @@ def replays(monkeypatch):
         iterations.append(evaluation.iteration)
         return replay(speculation, evaluation, *arguments)
 
-    monkeypatch.setattr(LaunchList, "run", counted)
+    monkeypatch.setattr(Schedule, "run", counted)
     monkeypatch.setattr(Speculation, "replay", watched)
     return iterations
 
@@ -121,16 +121,16 @@ def test_memory_that_is_neither_given_nor_returned_prevents_recording(dry_h100):
 
 
 def replayed(compute, x):
-    """The result with buffer reuse, and its allocations. Its peak must be that without."""
-    launches, pool, peaks = record_launches(lambda: compute(x), [x])[1], device.gpu().pool, []
+    """A replay's result and allocations. Its peak must not pass that of the computation."""
+    schedule, peaks = Schedule(record_launches(lambda: compute(x), [x])[1]), []
     gc.collect()  # arrays that earlier tests left would count towards the first peak
-    for one in launches, with_buffer_reuse(launches):
+    for run in compute, lambda x: schedule.run([x]):
         result = None
         vlnn.gpu_memory(reset_peak=True)
-        before, result = pool.count, one.run([x])
-        buffers = pool.count - before
+        before, result = device.gpu().pool.count, run(x)
+        buffers = device.gpu().pool.count - before
         peaks.append(vlnn.gpu_memory().peak)
-    assert peaks[0] == peaks[1]
+    assert peaks[1] <= peaks[0]
     return result, buffers
 
 
@@ -166,6 +166,33 @@ def test_no_buffer_is_kept_across_the_peak(dry_h100):
     assert replayed(compute, empty((256,), np.float32))[1] == 5
 
 
+def test_launches_are_queued_in_groups_that_end_before_the_peak_would_rise(dry_h100):
+    def lengths(compute):
+        replayed(compute, x := empty((256,), np.float32))
+        groups = Schedule(record_launches(lambda: compute(x), [x])[1]).groups
+        return [len(group.records) for group in groups]
+
+    assert lengths(lambda x: [x + k for k in range(80)]) == [4, 8, 16, 32, 20]
+    assert lengths(lambda x: ((x + 1)[:4] + 1)[:, None] + x[:128]) == [2, 1]
+
+
+def test_a_refused_launch_is_named_within_its_group(dry_h100, monkeypatch):
+    def load(kernel, signature):
+        def queue(blocks, values):
+            if refusing and "sigmoid" in kernel.name:
+                raise DriverError("CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES")
+
+        return queue
+
+    monkeypatch.setattr(dry_h100, "load", load)
+    x, refusing, ops = empty((8,), np.float32), False, [vlnn.vl_nnrelu, vlnn.vl_nnsigmoid] * 2
+    schedule, refusing = Schedule(record_launches(lambda: [op(x) for op in ops], [x])[1]), True
+    with pytest.raises(vlnn.LaunchError, match="refused") as caught:
+        schedule.run([x])
+    assert len(schedule.groups) == 1
+    assert (caught.value.op, len(caught.value.recent_launches)) == ("vl_nnsigmoid", 6)
+
+
 def test_a_buffer_that_a_call_has_seen_is_not_reused(any_gpu):
     held = []
 
@@ -182,7 +209,7 @@ def test_a_buffer_that_a_call_has_seen_is_not_reused(any_gpu):
 def test_a_reused_buffer_is_attributed_to_its_latest_holder(dry_h100):
     x = empty((1 << 20,), np.float32)
     launches = record_launches(lambda: vlnn.vl_nnsigmoid(vlnn.vl_nnrelu(vlnn.vl_nnrelu(x))), [x])[1]
-    result = with_buffer_reuse(launches).run([x])
+    result = Schedule(launches).run([x])
     with pytest.raises(vlnn.OutOfMemoryError) as caught:
         empty((1 << 40,), np.float32)
     assert ("results of vl_nnsigmoid", result.nbytes) in caught.value.holders

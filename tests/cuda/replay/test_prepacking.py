@@ -10,7 +10,7 @@ from vlnn import dagnn
 from vlnn.cuda.forcing import forcing
 from vlnn.cuda.ops.conv.plan import tensor_method
 from vlnn.cuda.runtime import device
-from vlnn.cuda.runtime.faults import HISTORY_LENGTH, graph_marker
+from vlnn.cuda.runtime.faults import HISTORY_LENGTH, Launch, graph_marker
 
 
 @pytest.fixture(
@@ -28,7 +28,7 @@ def packings(request):
         net.eval({"x": x})
         launches = [history.launch(number) for number in range(before + 1, history.count + 1)]
         if launches[-1].kernel is graph_marker:
-            launches += history.graphs[history.count % HISTORY_LENGTH][0]
+            launches += map(Launch._make, history.graphs[history.count % HISTORY_LENGTH][0])
         if request.param == "real":
             fresh = residual_net()
             for param in fresh.params:  # through the host, since a launch would count as an edit

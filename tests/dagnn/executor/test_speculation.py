@@ -17,7 +17,7 @@ SETTLED = 9  # after the probes and the recording, a list has run twice
 def few_probes_and_a_short_head(monkeypatch):
     monkeypatch.setattr("vlnn.debug.trace.probe._ELEMENTS_PER_STEP", 1)
     monkeypatch.setattr("vlnn.debug.trace.probe._FIRST_PROBES", 2)
-    monkeypatch.setattr("vlnn.dagnn.executor.speculation._MOST_LAUNCHES", 5)
+    monkeypatch.setattr("vlnn.dagnn.executor.speculation._MOST_GROUPS", 1)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """A real GPU, through NVIDIA's driver API."""
 
 import ctypes
-import functools
 import itertools
 import mmap
 import struct
@@ -15,7 +14,7 @@ from cuda.bindings import driver as cu
 
 from vlnn.base.errors import GpuUnavailableError
 from vlnn.cuda.drivers.backlog import Backlog
-from vlnn.cuda.drivers.protocol import DriverError, Function, KernelNode, Relocation
+from vlnn.cuda.drivers.protocol import DriverError, KernelNode, Relocatable
 from vlnn.cuda.jit.arguments import Signature, struct_format, word_of
 from vlnn.cuda.jit.cache import cubin_for, is_cached
 from vlnn.cuda.jit.kernel import ENTRY, Kernel
@@ -132,8 +131,8 @@ class _Function:
         self._call, self._job, self._capability = call, (kernel, signature), capability
         self._handle = None
         self._config = _configuration(kernel, has_dependent_launch(capability))
-        self._layout = struct.Struct(struct_format(signature))
-        self._parameters = _Parameters(self._layout)
+        self.layout = struct.Struct(struct_format(signature))
+        self._parameters = _Parameters(self.layout)
         if is_cached(kernel, signature, capability) or not call.backlog.postpone_compiling(
             self._job
         ):
@@ -150,49 +149,59 @@ class _Function:
         return self._handle
 
     def __call__(self, blocks: int, values: Sequence[Any]) -> None:
-        self._layout.pack_into(self._parameters.bytes, 0, *values)
-        self._queue(blocks)
+        self.layout.pack_into(self._parameters.bytes, 0, *values)
+        self.queue(blocks, self._parameters)
 
-    def bound(self, recorded: Sequence[Any], relocations: Sequence[Relocation]) -> Function:
-        """A launch list has too many of these for the CPU's cache, so each is kept small."""
-        offsets = {position: offset for position, _, offset in relocations}
-        packed = self._layout.pack(*(offsets.get(k, value) for k, value in enumerate(recorded)))
-        sources = {word_of(self._layout.format, position): k for position, k, _ in relocations}
-        return functools.partial(self._repeat, packed, sources)
-
-    def _repeat(
-        self, packed: bytes, sources: dict[int, int], blocks: int, values: Sequence[int]
-    ) -> None:
-        self._parameters.bytes[:], words = packed, self._parameters.words
-        for word, k in sources.items():
-            words[word] += values[k]
-        self._queue(blocks)
-
-    def _queue(self, blocks: int) -> None:
+    def queue(self, blocks: int, parameters: _Parameters) -> None:
         if self._handle is None or self._call.backlog.calls:
-            self._call.backlog.submit(self._queue_saved, blocks, bytes(self._parameters.bytes))
+            self._call.backlog.submit(self._queue_saved, blocks, bytes(parameters.bytes))
             return
-        self._config.gridDimX, parameters = blocks, self._parameters.address
+        self._config.gridDimX = blocks
         # Asking for the current context costs a third of a launch, and any other one refuses it.
-        if cu.cuLaunchKernelEx(self._config, self._handle, 0, parameters)[0]:
-            self._call.now(cu.cuLaunchKernelEx, self._config, self._handle, 0, parameters)
+        if cu.cuLaunchKernelEx(self._config, self._handle, 0, parameters.address)[0]:
+            self._call.now(cu.cuLaunchKernelEx, self._config, self._handle, 0, parameters.address)
 
     def _queue_saved(self, blocks: int, packed: bytes) -> None:
         """With buffers of its own, since the backlog does not hold the launch lock."""
         config = _configuration(self._job[0], has_dependent_launch(self._capability))
-        parameters = _Parameters(self._layout)
+        parameters = _Parameters(self.layout)
         config.gridDimX, parameters.bytes[:] = blocks, packed
         self._call.now(cu.cuLaunchKernelEx, config, self._load(), 0, parameters.address)
 
     def as_node(self, blocks: int, values: Sequence[Any]) -> Any:
         """To be handed to the driver before this function is used again."""
-        self._layout.pack_into(self._parameters.bytes, 0, *values)
+        self.layout.pack_into(self._parameters.bytes, 0, *values)
         node = cu.CUDA_KERNEL_NODE_PARAMS()
         node.func, node.extra = self._load(), self._parameters.address
         node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
         node.gridDimX, node.blockDimX = blocks, self._config.blockDimX
         node.sharedMemBytes = self._config.sharedMemBytes
         return node
+
+
+class _BoundLaunches:
+    """Each launch keeps its packed arguments, and only the addresses among them are rewritten."""
+
+    def __init__(self, launches: Sequence[Any]) -> None:
+        self._launches, self._relocations = [], []
+        for (function, blocks, values), relocations in launches:
+            parameters = _Parameters(function.layout)
+            function.layout.pack_into(parameters.bytes, 0, *values)
+            self._launches.append((function.queue, blocks, parameters))
+            self._relocations += [
+                (parameters.words, word_of(function.layout.format, position), k, offset)
+                for position, k, offset in relocations
+            ]
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        for words, word, k, offset in self._relocations:
+            words[word] = addresses[k] + offset
+        for position, (queue, blocks, parameters) in enumerate(self._launches):
+            try:
+                queue(blocks, parameters)
+            except DriverError as failure:
+                failure.position = position
+                raise
 
 
 class _ExecutableGraph:
@@ -324,8 +333,8 @@ class NvidiaDriver:
     def wait_for_copies(self) -> None:
         self._call(cu.cuStreamSynchronize, self._copy_stream)
 
-    def bind(self, node: Any, relocations: Sequence[Relocation]) -> Function:
-        return node.function.bound(node.values, relocations)
+    def bind(self, launches: Sequence[Relocatable]) -> _BoundLaunches:
+        return _BoundLaunches(launches)
 
     def make_graph(self, launches: Sequence[KernelNode]) -> _ExecutableGraph:
         programmatic = has_dependent_launch(self.limits.capability) and _driver_version() >= (12, 3)

@@ -1,6 +1,6 @@
 """What the runtime needs from a GPU. `nvidia` and `simulator` implement it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +13,8 @@ from vlnn.cuda.limits import Limits
 
 class DriverError(Exception):
     """A driver call failed. The runtime turns this into an error that names the cause."""
+
+    position = 0  # of the launch that was refused, among `BoundLaunches`
 
 
 class Function(Protocol):
@@ -30,6 +32,11 @@ class KernelNode(NamedTuple):
 
 Relocation = tuple[int, int, int]
 """(position, k, offset): the launch's value at `position` is address number k plus `offset`."""
+
+Relocatable = tuple[KernelNode, Sequence[Relocation]]
+
+BoundLaunches = Callable[[Sequence[int]], None]
+"""Queues launches at these addresses, with every other argument fixed."""
 
 
 class ExecutableGraph(Protocol):
@@ -54,12 +61,17 @@ class EmulatedGraph:
             function(blocks, values)
 
 
-def bound(node: KernelNode, relocations: Sequence[Relocation]) -> Function:
+def bound(launches: Sequence[Relocatable]) -> BoundLaunches:
     """`Driver.bind` for drivers that have nothing faster."""
 
-    def queue(blocks: int, values: Sequence[Any]) -> None:
-        changed = {position: values[k] + offset for position, k, offset in relocations}
-        node.function(blocks, [changed.get(k, one) for k, one in enumerate(node.values)])
+    def queue(addresses: Sequence[int]) -> None:
+        for position, ((function, blocks, values), relocations) in enumerate(launches):
+            changed = {index: addresses[k] + offset for index, k, offset in relocations}
+            try:
+                function(blocks, [changed.get(index, one) for index, one in enumerate(values)])
+            except DriverError as failure:
+                failure.position = position
+                raise
 
     return queue
 
@@ -111,8 +123,7 @@ class Driver(Protocol):
 
     def load(self, kernel: Kernel, signature: Signature) -> Function: ...
 
-    def bind(self, node: KernelNode, relocations: Sequence[Relocation]) -> Function:
-        """A `Function` that takes only the addresses, with every other argument fixed."""
+    def bind(self, launches: Sequence[Relocatable]) -> BoundLaunches: ...
 
     def make_graph(self, launches: Sequence[KernelNode]) -> ExecutableGraph: ...
 

@@ -4,6 +4,7 @@ A signature has one token for each argument: None, the type of a scalar, an `Arr
 `TupleToken`. The values follow Numba's calling convention, in which tuples are flattened.
 """
 
+import functools
 import re
 import struct
 from collections.abc import Container, Iterable
@@ -112,6 +113,7 @@ def struct_format(signature: Signature) -> str:
     return "".join(map(_format, signature))
 
 
+@functools.cache
 def word_of(layout: str, position: int) -> int:
     """The index of the 64-bit word that holds value `position` of a packed `struct_format`."""
     pieces = re.findall(r"(?:0q\d+)?.", layout)

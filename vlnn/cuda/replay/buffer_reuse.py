@@ -46,8 +46,8 @@ def _headroom(launches: LaunchList) -> np.ndarray:
     return room
 
 
-def _reuse_sources(launches: LaunchList) -> dict[int, int]:
-    """For each region that can take over a dead one's buffer, that region.
+def plan_reuse(launches: LaunchList) -> tuple[dict[int, int], np.ndarray]:
+    """For each region that can take over a dead one's buffer, that region; and the headroom left.
 
     It takes the best fit. A result must fit exactly, since it would hold the excess for long.
     """
@@ -72,23 +72,4 @@ def _reuse_sources(launches: LaunchList) -> dict[int, int]:
         for region in entry.frees:
             if region in spans and region not in shown:
                 bisect.insort(idle, (spans[region].size, -k, region))
-    return sources
-
-
-def with_buffer_reuse(launches: LaunchList) -> LaunchList:
-    """The same launches, reusing buffers wherever that does not raise the peak of memory."""
-    sources = _reuse_sources(launches)
-    kept = set(sources.values())
-    entries = [
-        entry._replace(
-            allocations=tuple(
-                (region, size) for region, size in entry.allocations if region not in sources
-            ),
-            reuses=tuple(
-                (region, sources[region]) for region, _ in entry.allocations if region in sources
-            ),
-            frees=tuple(region for region in entry.frees if region not in kept),
-        )
-        for entry in launches.entries
-    ]
-    return launches._replace(entries=entries)
+    return sources, room

@@ -11,10 +11,10 @@ import numpy as np
 from vlnn.base.settings import settings
 from vlnn.cuda.array import gpuArray
 from vlnn.cuda.forcing import forced_method
-from vlnn.cuda.replay.buffer_reuse import with_buffer_reuse
 from vlnn.cuda.replay.launch_list import LaunchList
 from vlnn.cuda.replay.prepacking import PrepackedList
 from vlnn.cuda.replay.recorder import record_launches
+from vlnn.cuda.replay.schedule import Schedule
 from vlnn.cuda.runtime.device import gpu
 from vlnn.cuda.runtime.launch import may_replay
 from vlnn.cuda.runtime.memory import drop_derived
@@ -71,7 +71,7 @@ class ReplayCache:
         inputs: Sequence[Any],
         compute: Callable[[], Any],
         iteration: int | None = None,
-        optimise: Callable[[LaunchList], Any] = with_buffer_reuse,
+        optimise: Callable[[LaunchList], Any] = Schedule,
         replay: Callable[[Any, Sequence[Any]], Any] | None = None,
     ) -> Any:
         """Return what `compute` returns, from a replay where there is one.

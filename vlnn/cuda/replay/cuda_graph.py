@@ -5,14 +5,15 @@ temporary, and updates the nodes whose addresses have changed. The pool mostly g
 """
 
 import bisect
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from vlnn.base.errors import OutOfMemoryError
 from vlnn.cuda.replay.buffer_reuse import Lifetime, lifetimes
 from vlnn.cuda.replay.launch_list import LaunchList, RecordedLaunch, input_regions
+from vlnn.cuda.replay.schedule import Schedule
 from vlnn.cuda.runtime.device import gpu
-from vlnn.cuda.runtime.faults import Launch
 from vlnn.cuda.runtime.launch import launch_graph
 
 ALIGNMENT = 512
@@ -42,8 +43,7 @@ class CudaGraph:
         arena: int,
     ) -> None:
         self._list, self._recorded, self._offsets, self._arena = launches, recorded, offsets, arena
-        sited = zip(recorded, launches.entries, strict=True)
-        self._launches = [Launch(*replay.record, entry.site) for replay, entry in sited]
+        self._records = [one.record for one in recorded]
         allocations = (one for entry in launches.entries for one in entry.allocations)
         self._kept = [(region, size) for region, size in allocations if region not in offsets]
         self._addresses: list[int] = []
@@ -54,6 +54,10 @@ class CudaGraph:
             self._executable = device.checked(
                 device.driver.make_graph, [one.node for one in recorded]
             )
+
+    @functools.cached_property
+    def _schedule(self) -> Schedule:
+        return Schedule(self._list)
 
     def run(self, inputs: Sequence[Any], iteration: int) -> Any:
         device = gpu()
@@ -66,19 +70,19 @@ class CudaGraph:
         except OutOfMemoryError:  # launch by launch may still fit, or will say which layer does not
             owners = []
         if not owners:
-            return self._list.run(inputs, iteration)
+            return self._schedule.run(inputs, iteration)
         for region, offset in self._offsets.items():
             addresses[region] = arena.address + offset
         with device.lock:
             if addresses != self._addresses:
                 device.checked(self._move, addresses)
-            launch_graph(self._executable, self._launches, iteration)
+            launch_graph(self._executable, self._records, iteration)
         return self._list.results(owners, addresses)
 
     def _move(self, addresses: list[int]) -> None:
         before, self._addresses = self._addresses, []  # an interruption leaves all to be redone
         moved = {k for k, address in enumerate(addresses) if not before or before[k] != address}
-        for position, (*_, node, relocations) in enumerate(self._recorded):
+        for position, (_, node, relocations) in enumerate(self._recorded):
             changes = [(k, addresses[one] + at) for k, one, at in relocations if one in moved]
             if changes:
                 for k, address in changes:

@@ -1,17 +1,15 @@
 """A computation's allocations and launches, which can be repeated without the code that made them.
 
 A launch list holds no memory. It numbers the buffers that it uses, called *regions*, the inputs
-first. Each run allocates a region just before its first use, and frees it after its last.
+first. A `Schedule` or a `CudaGraph` runs it.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from vlnn.base.site import Site, current
-from vlnn.cuda.drivers.protocol import Function, KernelNode, Relocation
-from vlnn.cuda.runtime.device import gpu
+from vlnn.base.site import Site
+from vlnn.cuda.drivers.protocol import KernelNode, Relocation
 from vlnn.cuda.runtime.faults import LaunchRecord
-from vlnn.cuda.runtime.launch import queue
 from vlnn.cuda.view import DeviceView
 
 Owners = list[Any]
@@ -26,8 +24,6 @@ FIRST_INPUT = 2  # entries 0 and 1 of the addresses hold the breadcrumb and the 
 class RecordedLaunch(NamedTuple):
     """A launch, with the relocations that say which of its values are addresses."""
 
-    bound: Function  # takes the regions' addresses for its values
-    blocks: int
     record: LaunchRecord
     node: KernelNode
     relocations: list[Relocation]
@@ -56,49 +52,14 @@ class Entry(NamedTuple):
     work: RecordedLaunch | EagerCall
     op: str | None
     site: Site | None
-    allocations: tuple[tuple[int, int], ...] = ()  # regions to allocate, with their sizes
-    reuses: tuple[tuple[int, int], ...] = ()  # (region, the earlier one whose buffer it takes)
-    frees: tuple[int, ...] = ()
+    allocations: tuple[tuple[int, int], ...] = ()  # the regions that it uses first, with sizes
+    frees: tuple[int, ...] = ()  # and those that it uses last
 
 
 class LaunchList(NamedTuple):
     entries: list[Entry]
     regions: int
     results: Builder
-
-    def run(self, inputs: Sequence[Any], iteration: int | None = None) -> Any:
-        """The inputs must be laid out and aligned like the recorded ones.
-
-        With an `iteration`, errors name it and the layers that were recorded.
-        """
-        owners, addresses = input_regions(inputs, self.regions)
-        run_entries(self.entries, owners, addresses, iteration)
-        return self.results(owners, addresses)
-
-
-def run_entries(
-    entries: list[Entry], owners: Owners, addresses: Addresses, iteration: int | None
-) -> None:
-    device, outer, placed = gpu(), current.op, None
-    try:
-        for work, current.op, site, allocations, reuses, frees in entries:
-            if site is not placed and iteration is not None:
-                current.site, placed = site and Site(iteration, *site[1:]), site
-            for region, size in allocations:
-                owners[region] = device.allocate(size)
-                addresses[region] = owners[region].address
-            for region, earlier in reuses:
-                owners[region], owners[earlier] = owners[earlier], None
-                addresses[region] = addresses[earlier]
-                device.pool.reattribute(addresses[region])
-            if isinstance(work, RecordedLaunch):
-                queue(device, work.bound, work.blocks, addresses, work.record)
-            else:
-                work.run(owners, addresses)
-            for region in frees:
-                owners[region] = None
-    finally:
-        current.op = outer
 
 
 def input_regions(inputs: Sequence[Any], regions: int) -> tuple[Owners, Addresses]:

@@ -6,6 +6,7 @@ buffers hold that arena, as their `derived`. Anything that could write into a bu
 """
 
 import contextlib
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -15,16 +16,9 @@ import numpy as np
 
 from vlnn.base.errors import OutOfMemoryError
 from vlnn.base.settings import settings
-from vlnn.cuda.replay.buffer_reuse import with_buffer_reuse
 from vlnn.cuda.replay.cuda_graph import ALIGNMENT, CudaGraph, as_cuda_graph
-from vlnn.cuda.replay.launch_list import (
-    FIRST_INPUT,
-    Entry,
-    LaunchList,
-    RecordedLaunch,
-    input_regions,
-    run_entries,
-)
+from vlnn.cuda.replay.launch_list import FIRST_INPUT, Entry, LaunchList, RecordedLaunch
+from vlnn.cuda.replay.schedule import Schedule
 from vlnn.cuda.runtime.device import gpu
 from vlnn.cuda.runtime.memory import Buffer, drop_derived
 from vlnn.cuda.view import DeviceView
@@ -55,27 +49,31 @@ def _packed_weights(launches: LaunchList, weights: set[int]) -> dict[int, int]:
     return sizes
 
 
-def _fastest(launches: LaunchList) -> CudaGraph | LaunchList:
-    return as_cuda_graph(launches) or with_buffer_reuse(launches)
+def _fastest(launches: LaunchList) -> CudaGraph | Schedule:
+    return as_cuda_graph(launches) or Schedule(launches)
 
 
 class PrepackedList:
     """A launch list that only reads its inputs, so running it clears no buffer's `derived`."""
 
     def __init__(self, launches: LaunchList, sizes: dict[int, int]) -> None:
-        self._sizes, self._packings, rest = sizes, [], []
+        self._list, self._sizes, packings, rest = launches, sizes, [], []
         for entry in launches.entries:
             if _is_packing(entry) and _regions(entry) & sizes.keys():
-                self._packings.append(entry._replace(allocations=(), frees=()))
+                packings.append(entry._replace(allocations=(), frees=()))
             else:
                 rest.append(entry)
-        sources = set().union(*map(_regions, self._packings)) - sizes.keys()
+        sources = set().union(*map(_regions, packings)) - sizes.keys()
         self._sources = [region - FIRST_INPUT for region in sources]
-        self._whole = with_buffer_reuse(launches)
-        self._rest: CudaGraph | LaunchList | None = _fastest(launches._replace(entries=rest))
+        self._packings = Schedule(LaunchList(packings, launches.regions, lambda *_: None))
+        self._rest: CudaGraph | Schedule | None = _fastest(launches._replace(entries=rest))
         self._arena: weakref.ref[Buffer] | None = None  # set once it is filled
         self._addresses: list[int] = []  # of the weights that it was packed from
         self._packed: list[DeviceView | None] = []  # the regions after the inputs
+
+    @functools.cached_property
+    def _whole(self) -> Schedule:
+        return Schedule(self._list)
 
     def run(self, inputs: Sequence[Any], iteration: int) -> Any:
         if self._rest is not None:
@@ -84,7 +82,7 @@ class PrepackedList:
         self._rest = None  # there is only room to pack one layer's filters at a time
         return self._whole.run(inputs, iteration)
 
-    def _run_rest(self, rest: CudaGraph | LaunchList, inputs: Sequence[Any], iteration: int) -> Any:
+    def _run_rest(self, rest: CudaGraph | Schedule, inputs: Sequence[Any], iteration: int) -> Any:
         weights, arena = [inputs[k] for k in self._sources], self._arena and self._arena()
         addresses = [weight._address for weight in weights]
         if (
@@ -105,18 +103,17 @@ class PrepackedList:
             for weight in weights:
                 weight._owner.derived = derived
         first, address = FIRST_INPUT + len(inputs), arena.address
-        self._packed = [None] * (self._whole.regions - first)
+        self._packed = [None] * (self._list.regions - first)
         for region, size in self._sizes.items():
             self._packed[region - first] = DeviceView._view(None, address, np.dtype("u1"), (size,))
             address += size
-        regions = input_regions([*inputs, *self._packed], self._whole.regions)
-        run_entries(self._packings, *regions, iteration)
+        self._packings.run([*inputs, *self._packed], iteration)
         return arena
 
 
 def for_prediction(
     launches: LaunchList, weights: Collection[int]
-) -> PrepackedList | CudaGraph | LaunchList:
+) -> PrepackedList | CudaGraph | Schedule:
     """weights: the positions of the inputs that seldom change, and that the list never writes."""
     # An eager call has effects, so its list could not start again after running out of memory.
     repeatable = all(type(entry.work) is RecordedLaunch for entry in launches.entries)

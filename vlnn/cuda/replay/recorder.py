@@ -28,7 +28,6 @@ from vlnn.cuda.runtime.memory import Buffer
 from vlnn.cuda.view import DeviceView
 
 _T = TypeVar("_T")
-_BREADCRUMB = [(k, k, 0) for k in range(FIRST_INPUT)]
 
 
 class _Recorder:
@@ -52,8 +51,7 @@ class _Recorder:
     def launched(self, node: KernelNode, record: LaunchRecord, arrays: list[DeviceView]) -> None:
         places = {x._address: self._place(x) for x in arrays if x._owner is not None}
         relocations = [(k, *places[v]) for k, v in enumerate(node.values) if v in places]
-        bound = gpu().driver.bind(node, _BREADCRUMB + relocations)
-        self._enter(RecordedLaunch(bound, node.blocks, record, node, relocations))
+        self._enter(RecordedLaunch(record, node, relocations))
 
     def call(self, function: Callable[..., _T], arguments: tuple[Any, ...]) -> _T:
         builder, effects = self._builder(arguments), current.effects

@@ -1,6 +1,10 @@
 """A ring buffer of recent launches, from which a failure is traced to its kernel and layer."""
 
-from typing import Any, NamedTuple
+import bisect
+import operator
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from vlnn.base.errors import LaunchError
 from vlnn.base.site import Site
@@ -37,8 +41,8 @@ _CAUSES = {
 }
 
 
-LaunchRecord = tuple[Kernel, int, list[tuple[int, ...]], str | None]
-"""A `Launch` without its site: what stays the same when it is repeated."""
+LaunchRecord = tuple[Kernel, int, list[tuple[int, ...]], str | None, Site | None]
+"""The fields of a `Launch`, in a tuple that is quicker to make."""
 
 
 class Launch(NamedTuple):
@@ -62,16 +66,24 @@ class Launch(NamedTuple):
 FOREIGN = Launch(foreign_marker, 1, [], None, None)
 
 
+def _replayed(record: LaunchRecord, iteration: int) -> Launch:
+    site = record[-1]
+    return Launch(*record[:-1], site and site._replace(iteration=iteration))
+
+
 class LaunchHistory:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         host, self.breadcrumb_address = driver.map_host(4096)
         self._breadcrumb = host.view("int64")
         self.graph_breadcrumb_address = self.breadcrumb_address + 8
-        # By index in `records`: a graph's launches, and its iteration.
-        self.graphs: dict[int, tuple[list[Launch], int]] = {}
-        self.records: list[Any] = [None] * HISTORY_LENGTH  # a `LaunchRecord` of each launch
-        self.sites: list[Site | None] = [None] * HISTORY_LENGTH
+        # By its marker's number modulo `HISTORY_LENGTH`: a graph's launches, and its iteration.
+        self.graphs: dict[int, tuple[list[LaunchRecord], int]] = {}
+        # For launches that were queued together: the first one's number, their records, and either
+        # the iteration of a replayed evaluation or the site that they share.
+        self.groups: deque[tuple[int, Sequence[LaunchRecord], int | None, Site | None]] = deque(
+            maxlen=HISTORY_LENGTH
+        )
         self.count = 0
         self.cleared = 0  # launches up to this one are known to have ended well
         self.fatal: LaunchError | None = None
@@ -86,9 +98,10 @@ class LaunchHistory:
         return [self.launch(n) for n in range(max(last - _SHOWN, 0) + 1, last + 1)]
 
     def launch(self, number: int) -> Launch:
-        return Launch._make(
-            (*self.records[number % HISTORY_LENGTH], self.sites[number % HISTORY_LENGTH])
-        )
+        index = bisect.bisect(self.groups, number, key=operator.itemgetter(0)) - 1
+        first, records, iteration, site = self.groups[index]
+        record = records[number - first]
+        return Launch(*record[:-1], site) if iteration is None else _replayed(record, iteration)
 
     def error_for(self, problem: str, launches: list[Launch], lost: bool = False) -> LaunchError:
         """An error that attributes `problem` to the last of `launches`."""
@@ -135,10 +148,8 @@ class LaunchHistory:
         launches = self.recent(began)
         if launches and launches[-1].kernel is graph_marker:
             inner, iteration = self.graphs[began % HISTORY_LENGTH]
-            for one in inner[: int(self._breadcrumb[1]) + 1][-_SHOWN:]:
-                launches.append(
-                    one._replace(site=one.site and one.site._replace(iteration=iteration))
-                )
+            begun = inner[: int(self._breadcrumb[1]) + 1]
+            launches += [_replayed(record, iteration) for record in begun[-_SHOWN:]]
         if began <= self.cleared and (not launches or launches[-1].kernel is not foreign_marker):
             launches.append(FOREIGN)
         culprit = launches[-1].kernel.name

@@ -12,7 +12,13 @@ from vlnn.base.errors import Error
 from vlnn.base.geometry import ceil_div
 from vlnn.base.settings import settings
 from vlnn.base.site import current
-from vlnn.cuda.drivers.protocol import DriverError, ExecutableGraph, Function, KernelNode
+from vlnn.cuda.drivers.protocol import (
+    BoundLaunches,
+    DriverError,
+    ExecutableGraph,
+    Function,
+    KernelNode,
+)
 from vlnn.cuda.jit.arguments import ArrayToken, expand, flatten
 from vlnn.cuda.jit.kernel import Kernel, of_width
 from vlnn.cuda.limits import BLOCK, MAX_BLOCKS_PER_SM, SIMULATED
@@ -52,24 +58,23 @@ def launch(kernel: Kernel, blocks: int, *args: Any) -> None:
     values: list[Any] = [0, 0]
     arrays: list[DeviceView] = []
     key = flatten(args, kernel.pointers, values, arrays)
-    record = kernel, blocks, [array.shape for array in arrays if array._address], current.op
+    shapes = [array.shape for array in arrays if array._address]
+    record = kernel, blocks, shapes, current.op, current.site
     function = device.functions.get((kernel, key))
     if function is None or not 0 < blocks <= device.limits.max_blocks:
-        _check_geometry(device, Launch(*record, current.site))
+        _check_geometry(device, Launch(*record))
         function = _load(device, kernel, key)
     checks = settings().checks
     if checks == "paranoid":
         check_redzones_before(device, [array._owner for array in arrays])
     try:
-        queue(device, function, blocks, values, record)
+        queue(device, [record], None, functools.partial(function, blocks), values)
     finally:
         drop_derived(arrays)
     if checks != "launch":
         device.synchronize()
         if checks == "paranoid":
-            check_redzones_after(
-                device, [array._owner for array in arrays], Launch(*record, current.site)
-            )
+            check_redzones_after(device, [array._owner for array in arrays], Launch(*record))
     if _thread.listener is not None:
         _thread.listener.launched(KernelNode(function, blocks, values), record, arrays)
     if _thread.in_foreign_code and kernel is not foreign_marker:
@@ -77,23 +82,25 @@ def launch(kernel: Kernel, blocks: int, *args: Any) -> None:
 
 
 def queue(
-    device: Gpu, function: Function, blocks: int, values: list[Any], record: LaunchRecord
+    device: Gpu,
+    records: list[LaunchRecord],
+    iteration: int | None,
+    launches: BoundLaunches,
+    values: list[Any],
 ) -> None:
-    """Give a checked launch its number, and its breadcrumb as the first two `values`."""
+    """Number checked launches. The first two `values` get the breadcrumb and the first number."""
     history = device.history
     if history.fatal is not None:
         raise history.after_loss()
     with device.lock:
         values[0] = history.breadcrumb_address
-        values[1] = number = history.count + 1
-        history.records[number % HISTORY_LENGTH], history.sites[number % HISTORY_LENGTH] = (
-            record,
-            current.site,
-        )
-        history.count = number
+        values[1] = first = history.count + 1
+        history.count += len(records)
+        history.groups.append((first, records, iteration, current.site))
         try:
-            function(blocks, values)
+            launches(values)
         except DriverError as failure:
+            history.count = first + failure.position
             raise history.explain(failure, launching=True) from None
 
 
@@ -116,7 +123,7 @@ def may_replay() -> bool:
     return _thread.listener is None and not _thread.in_foreign_code
 
 
-def launch_graph(graph: ExecutableGraph, launches: list[Launch], iteration: int) -> None:
+def launch_graph(graph: ExecutableGraph, launches: list[LaunchRecord], iteration: int) -> None:
     """Queue launches that were checked when they were first made."""
     device = gpu()
     history = device.history

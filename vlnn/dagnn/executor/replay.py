@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vlnn.cuda.array import gpuArray
-from vlnn.cuda.replay.buffer_reuse import with_buffer_reuse
 from vlnn.cuda.replay.cache import ReplayCache, layout_key
 from vlnn.cuda.replay.launch_list import LaunchList
 from vlnn.cuda.replay.prepacking import for_prediction
+from vlnn.cuda.replay.schedule import Schedule
 from vlnn.dagnn.executor.purity import PureLayers
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class PlanReplay:
         if observer is not None:
             replays = observer.speculation.replays
             replay = partial(observer.speculation.replay, evaluation, self._is_stock)
-        optimise: Callable[[LaunchList], Any] = with_buffer_reuse
+        optimise: Callable[[LaunchList], Any] = Schedule
         if plan.request.testing and not seeds and observer is None:
             optimise = partial(_for_prediction, plan, inputs)
         summary, *results = replays.run(

@@ -1,0 +1,127 @@
+"""Runs a launch list. Its launches are queued in groups, so that Python does little for each.
+
+A group's buffers are all allocated before its first launch, and freed after its last. So a group
+ends where one more allocation would raise the peak of memory.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vlnn.base.site import Site, current
+from vlnn.cuda.drivers.protocol import BoundLaunches
+from vlnn.cuda.replay.buffer_reuse import plan_reuse
+from vlnn.cuda.replay.launch_list import (
+    Addresses,
+    EagerCall,
+    Entry,
+    LaunchList,
+    Owners,
+    RecordedLaunch,
+    input_regions,
+)
+from vlnn.cuda.runtime.device import gpu
+from vlnn.cuda.runtime.faults import LaunchRecord
+from vlnn.cuda.runtime.launch import queue
+
+# Groups start short and double, since an idle GPU waits for the first one's allocations.
+_FIRST_GROUP, _LARGEST_GROUP = 4, 32
+
+
+class _Buffers(NamedTuple):
+    """What one entry of the list needs, and whom to name as its holder."""
+
+    op: str | None
+    site: Site | None
+    allocations: list[tuple[int, int]]  # regions, with their sizes
+    reuses: list[tuple[int, int]]  # (region, the earlier one whose buffer it takes)
+
+
+class Group(NamedTuple):
+    buffers: list[_Buffers]
+    work: BoundLaunches | EagerCall
+    records: list[LaunchRecord]  # none for an eager call
+    frees: list[int]
+    regions: set[int]  # that its launches use
+
+
+class Schedule:
+    def __init__(self, launches: LaunchList) -> None:
+        sources, room = plan_reuse(launches)
+        self.groups = [_group(part, sources) for part in _parts(launches.entries, sources, room)]
+        self.regions, self.results = launches.regions, launches.results
+
+    def run(self, inputs: Sequence[Any], iteration: int | None = None) -> Any:
+        """The inputs must be laid out and aligned like the recorded ones.
+
+        With an `iteration`, errors name it and the layers that were recorded.
+        """
+        owners, addresses = input_regions(inputs, self.regions)
+        run_groups(self.groups, owners, addresses, iteration)
+        return self.results(owners, addresses)
+
+
+def _parts(
+    entries: list[Entry], sources: dict[int, int], room: np.ndarray
+) -> Iterator[list[Entry]]:
+    start, longest = 0, _FIRST_GROUP
+    while start < len(entries):
+        end, spare = start + 1, room[start]
+        for entry in entries[end : start + longest]:
+            spare -= sum(size for region, size in entry.allocations if region not in sources)
+            if spare < 0 or EagerCall in (type(entry.work), type(entries[start].work)):
+                break
+            end += 1
+        yield entries[start:end]
+        start, longest = end, min(2 * longest, _LARGEST_GROUP)
+
+
+def _group(entries: list[Entry], sources: dict[int, int]) -> Group:
+    buffers = [
+        _Buffers(
+            entry.op,
+            entry.site,
+            [(region, size) for region, size in entry.allocations if region not in sources],
+            [(region, sources[region]) for region, _ in entry.allocations if region in sources],
+        )
+        for entry in entries
+        if entry.allocations or entry is entries[-1]  # the last names the layer of an error
+    ]
+    reused = set(sources.values())
+    frees = [region for entry in entries for region in entry.frees if region not in reused]
+    if isinstance(call := entries[0].work, EagerCall):
+        return Group(buffers, call, [], frees, set())
+    launches = [entry.work for entry in entries if isinstance(entry.work, RecordedLaunch)]
+    # Addresses 0 and 1 are the breadcrumb and the number of the group's first launch.
+    bound = gpu().driver.bind(
+        [(one.node, [(0, 0, 0), (1, 1, k), *one.relocations]) for k, one in enumerate(launches)]
+    )
+    regions = {region for one in launches for region in one.regions}
+    return Group(buffers, bound, [one.record for one in launches], frees, regions)
+
+
+def run_groups(
+    groups: list[Group], owners: Owners, addresses: Addresses, iteration: int | None
+) -> None:
+    device, outer, placed = gpu(), current.op, None
+    try:
+        for buffers, work, records, frees, _ in groups:
+            for current.op, site, allocations, reuses in buffers:
+                if site is not placed and iteration is not None:
+                    current.site, placed = site and Site(iteration, *site[1:]), site
+                for region, size in allocations:
+                    owners[region] = device.allocate(size)
+                    addresses[region] = owners[region].address
+                for region, earlier in reuses:
+                    owners[region], owners[earlier] = owners[earlier], None
+                    addresses[region] = addresses[earlier]
+                    device.pool.reattribute(addresses[region])
+            if isinstance(work, EagerCall):
+                work.run(owners, addresses)
+            else:
+                queue(device, records, iteration, work, addresses)
+            for region in frees:
+                owners[region] = None
+    finally:
+        current.op = outer
