@@ -10,20 +10,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from vlnn.base.errors import OutOfMemoryError
-from vlnn.cuda.replay.buffer_reuse import Lifetime, lifetimes
+from vlnn.cuda.replay.buffer_reuse import ALIGNMENT, LARGEST_ARENA, Lifetime, temporaries
 from vlnn.cuda.replay.launch_list import LaunchList, RecordedLaunch, input_regions
 from vlnn.cuda.replay.schedule import Schedule
 from vlnn.cuda.runtime.device import gpu
 from vlnn.cuda.runtime.launch import launch_graph
 
-ALIGNMENT = 512
-_LARGEST_ARENA = 1 << 30  # with more data than this, launching is not what takes the time
 
-
-def _place_in_arena(temporaries: list[Lifetime]) -> tuple[dict[int, int], int]:
+def _place_in_arena(lifetimes: list[Lifetime]) -> tuple[dict[int, int], int]:
     """A place in an arena for each region, the largest first; and the arena's size."""
     placed: list[tuple[int, Lifetime]] = []
-    for one in sorted(temporaries, key=lambda one: -one.size):
+    for one in sorted(lifetimes, key=lambda one: -one.size):
         offset = 0
         for start, other in placed:
             if other.first <= one.last and one.first <= other.last and start < offset + one.size:
@@ -92,11 +89,9 @@ class CudaGraph:
 
 
 def as_cuda_graph(launches: LaunchList) -> CudaGraph | None:
-    """None if the list has eager calls, or if its data is large."""
+    """None if the list has eager calls, or so much data that launches are not the limit."""
     recorded = [entry.work for entry in launches.entries if isinstance(entry.work, RecordedLaunch)]
     if not recorded or len(recorded) < len(launches.entries):
         return None
-    offsets, arena = _place_in_arena(
-        [lifetime for lifetime in lifetimes(launches) if lifetime.last < len(recorded)]
-    )
-    return CudaGraph(launches, recorded, offsets, arena) if arena <= _LARGEST_ARENA else None
+    offsets, arena = _place_in_arena(temporaries(launches))
+    return CudaGraph(launches, recorded, offsets, arena) if arena <= LARGEST_ARENA else None

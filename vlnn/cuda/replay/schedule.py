@@ -7,11 +7,9 @@ ends where one more allocation would raise the peak of memory.
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from vlnn.base.site import Site, current
 from vlnn.cuda.drivers.protocol import BoundLaunches
-from vlnn.cuda.replay.buffer_reuse import plan_reuse
+from vlnn.cuda.replay.buffer_reuse import headroom, with_buffer_reuse
 from vlnn.cuda.replay.launch_list import (
     Addresses,
     EagerCall,
@@ -29,17 +27,9 @@ from vlnn.cuda.runtime.launch import queue
 _FIRST_GROUP, _LARGEST_GROUP = 4, 32
 
 
-class _Buffers(NamedTuple):
-    """What one entry of the list needs, and whom to name as its holder."""
-
-    op: str | None
-    site: Site | None
-    allocations: list[tuple[int, int]]  # regions, with their sizes
-    reuses: list[tuple[int, int]]  # (region, the earlier one whose buffer it takes)
-
-
 class Group(NamedTuple):
-    buffers: list[_Buffers]
+    # The op and site of its entries, with the regions that each allocates and their sizes.
+    allocations: list[tuple[str | None, Site | None, tuple[tuple[int, int], ...]]]
     work: BoundLaunches | EagerCall
     records: list[LaunchRecord]  # none for an eager call
     frees: list[int]
@@ -48,8 +38,7 @@ class Group(NamedTuple):
 
 class Schedule:
     def __init__(self, launches: LaunchList) -> None:
-        sources, room = plan_reuse(launches)
-        self.groups = [_group(part, sources) for part in _parts(launches.entries, sources, room)]
+        self.groups = list(map(_group, _parts(with_buffer_reuse(launches).entries)))
         self.regions, self.results = launches.regions, launches.results
 
     def run(self, inputs: Sequence[Any], iteration: int | None = None) -> Any:
@@ -62,14 +51,12 @@ class Schedule:
         return self.results(owners, addresses)
 
 
-def _parts(
-    entries: list[Entry], sources: dict[int, int], room: np.ndarray
-) -> Iterator[list[Entry]]:
-    start, longest = 0, _FIRST_GROUP
+def _parts(entries: list[Entry]) -> Iterator[list[Entry]]:
+    start, longest, room = 0, _FIRST_GROUP, headroom(entries)
     while start < len(entries):
         end, spare = start + 1, room[start]
         for entry in entries[end : start + longest]:
-            spare -= sum(size for region, size in entry.allocations if region not in sources)
+            spare -= sum(size for _, size in entry.allocations)
             if spare < 0 or EagerCall in (type(entry.work), type(entries[start].work)):
                 break
             end += 1
@@ -77,28 +64,19 @@ def _parts(
         start, longest = end, min(2 * longest, _LARGEST_GROUP)
 
 
-def _group(entries: list[Entry], sources: dict[int, int]) -> Group:
-    buffers = [
-        _Buffers(
-            entry.op,
-            entry.site,
-            [(region, size) for region, size in entry.allocations if region not in sources],
-            [(region, sources[region]) for region, _ in entry.allocations if region in sources],
-        )
-        for entry in entries
-        if entry.allocations or entry is entries[-1]  # the last names the layer of an error
-    ]
-    reused = set(sources.values())
-    frees = [region for entry in entries for region in entry.frees if region not in reused]
+def _group(entries: list[Entry]) -> Group:
+    named = [entry for entry in entries[:-1] if entry.allocations] + entries[-1:]
+    allocations = [(entry.op, entry.site, entry.allocations) for entry in named]
+    frees = [region for entry in entries for region in entry.frees]
     if isinstance(call := entries[0].work, EagerCall):
-        return Group(buffers, call, [], frees, set())
+        return Group(allocations, call, [], frees, set())
     launches = [entry.work for entry in entries if isinstance(entry.work, RecordedLaunch)]
     # Addresses 0 and 1 are the breadcrumb and the number of the group's first launch.
     bound = gpu().driver.bind(
         [(one.node, [(0, 0, 0), (1, 1, k), *one.relocations]) for k, one in enumerate(launches)]
     )
     regions = {region for one in launches for region in one.regions}
-    return Group(buffers, bound, [one.record for one in launches], frees, regions)
+    return Group(allocations, bound, [one.record for one in launches], frees, regions)
 
 
 def run_groups(
@@ -106,17 +84,13 @@ def run_groups(
 ) -> None:
     device, outer, placed = gpu(), current.op, None
     try:
-        for buffers, work, records, frees, _ in groups:
-            for current.op, site, allocations, reuses in buffers:
+        for allocations, work, records, frees, _ in groups:
+            for current.op, site, sizes in allocations:
                 if site is not placed and iteration is not None:
                     current.site, placed = site and Site(iteration, *site[1:]), site
-                for region, size in allocations:
+                for region, size in sizes:
                     owners[region] = device.allocate(size)
                     addresses[region] = owners[region].address
-                for region, earlier in reuses:
-                    owners[region], owners[earlier] = owners[earlier], None
-                    addresses[region] = addresses[earlier]
-                    device.pool.reattribute(addresses[region])
             if isinstance(work, EagerCall):
                 work.run(owners, addresses)
             else:

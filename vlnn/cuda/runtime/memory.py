@@ -145,11 +145,6 @@ class Pool:
         """Free these during later allocations, when the GPU has work to do meanwhile."""
         self._deferred += arrays
 
-    def reattribute(self, address: int) -> None:
-        """Attribute a reused buffer to the current op, for out-of-memory reports."""
-        allocation = self._allocations[address]
-        allocation.op, allocation.site = current.op, current.site
-
     def empty(self) -> None:
         """Return all that is not in use to the device."""
         with self._lock:
