@@ -217,10 +217,12 @@ class Recorder:
 
     def note_updates(self, updates: Sequence[Update]) -> None:
         measured = self._measure_many([(one.after, one.before, False) for one in updates])
+        labels, number, entries = self._labels, len(self._passes), []
         for (layer, name, _, _, after), (slot, _) in zip(updates, measured, strict=True):
             size = after.size
-            self._enter((layer, "update", "update", name), slot + _DEVICES, size)
-            self._enter((layer, "update", "updated", name), slot, size)
+            entries += labels[layer, "update", "update", name], slot + _DEVICES, size, number
+            entries += labels[layer, "update", "updated", name], slot, size, number
+        self._entries.fromlist(entries)
         self._end_pass("")
 
     # Measuring

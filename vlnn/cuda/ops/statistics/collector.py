@@ -1,5 +1,6 @@
 """The GPU's statistics `Collector`. It batches small arrays, and synchronises only in `read`."""
 
+import array as stdlib_array
 import itertools
 import math
 from collections.abc import Sequence
@@ -38,7 +39,12 @@ class _Queue(list[_Task]):
     nbytes = 0
 
 
-def _combined(bounds: tuple[int, ...], scratch: Array) -> Array:
+def _constant(numbers: list[int]) -> Sequence[int]:
+    """A launch list keeps this as it is, and NumPy reads it at once. A tuple would be slow."""
+    return stdlib_array.array("q", numbers)
+
+
+def _combined(bounds: Sequence[int], scratch: Array) -> Array:
     """Reduce the partial results between each two bounds to one row."""
     rows = len(bounds) - 1
     part = empty((rows, kernels.FIELDS), np.float64)
@@ -238,6 +244,6 @@ class GpuCollector:
 
     def _combine_partials(self) -> None:
         if self._rows:
-            part = call_eagerly(_combined, tuple(self._bounds), self._scratch)
-            self._combined.append((tuple(self._rows), part))
+            part = call_eagerly(_combined, _constant(self._bounds), self._scratch)
+            self._combined.append((_constant(self._rows), part))
             self._rows, self._bounds, self._scratch, self._last_timed_launch = [], [0], None, -1
