@@ -16,7 +16,7 @@ import numpy as np
 from vlnn.cuda.replay.launch_list import EagerCall, Entry, LaunchList, RecordedLaunch
 
 ALIGNMENT = 512
-LARGEST_ARENA = 1 << 30
+_SMALL_ARENA = 16 << 20
 _ARENAS_TRIED = 8  # the latest to have grown
 
 
@@ -103,11 +103,13 @@ def _reused(lifetimes: list[Lifetime], room: np.ndarray) -> list[_Buffer]:
 
 
 def _joined(buffers: list[_Buffer], room: np.ndarray) -> list[_Buffer]:
+    """No arena outgrows the largest buffer, since the driver's pool would have no gap for it."""
+    largest = max([_SMALL_ARENA, *(buffer.size for buffer in buffers)])
     arenas: list[_Buffer] = []
     for buffer in buffers:
         for k in range(len(arenas))[::-1][:_ARENAS_TRIED]:
             offset = arenas[k].size + -arenas[k].size % ALIGNMENT
-            if offset + buffer.size <= LARGEST_ARENA and _absorb(arenas[k], buffer, offset, room):
+            if offset + buffer.size <= largest and _absorb(arenas[k], buffer, offset, room):
                 arenas.append(arenas.pop(k))
                 break
         else:

@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from vlnn.base.errors import OutOfMemoryError
-from vlnn.cuda.replay.buffer_reuse import ALIGNMENT, LARGEST_ARENA, Lifetime, temporaries
+from vlnn.cuda.replay.buffer_reuse import ALIGNMENT, Lifetime, temporaries
 from vlnn.cuda.replay.launch_list import LaunchList, RecordedLaunch, input_regions
 from vlnn.cuda.replay.schedule import Schedule
 from vlnn.cuda.runtime.device import gpu
 from vlnn.cuda.runtime.launch import launch_graph
+
+_LARGEST_ARENA = 1 << 30  # with more data than this, launching is not what takes the time
 
 
 def _place_in_arena(lifetimes: list[Lifetime]) -> tuple[dict[int, int], int]:
@@ -89,9 +91,9 @@ class CudaGraph:
 
 
 def as_cuda_graph(launches: LaunchList) -> CudaGraph | None:
-    """None if the list has eager calls, or so much data that launches are not the limit."""
+    """None if the list has eager calls, or if its data is large."""
     recorded = [entry.work for entry in launches.entries if isinstance(entry.work, RecordedLaunch)]
     if not recorded or len(recorded) < len(launches.entries):
         return None
     offsets, arena = _place_in_arena(temporaries(launches))
-    return CudaGraph(launches, recorded, offsets, arena) if arena <= LARGEST_ARENA else None
+    return CudaGraph(launches, recorded, offsets, arena) if arena <= _LARGEST_ARENA else None

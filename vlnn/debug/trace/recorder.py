@@ -217,7 +217,8 @@ class Recorder:
 
     def note_updates(self, updates: Sequence[Update]) -> None:
         measured = self._measure_many([(one.after, one.before, False) for one in updates])
-        labels, number, entries = self._labels, len(self._passes), []
+        labels, number = self._labels, len(self._passes)
+        entries: list[int] = []
         for (layer, name, _, _, after), (slot, _) in zip(updates, measured, strict=True):
             size = after.size
             entries += labels[layer, "update", "update", name], slot + _DEVICES, size, number
