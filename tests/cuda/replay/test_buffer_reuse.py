@@ -1,11 +1,9 @@
 """Temporaries share buffers without overlapping, and without raising the peak of memory."""
 
-import itertools
-
 import numpy as np
 import pytest
 
-from vlnn.cuda.replay.buffer_reuse import ALIGNMENT, with_buffer_reuse
+from vlnn.cuda.replay.buffer_reuse import with_buffer_reuse
 from vlnn.cuda.replay.launch_list import Entry, LaunchList, RecordedLaunch
 
 LENGTH = 60
@@ -26,18 +24,15 @@ def random_list(seed):
 
 
 def checked_peak(launches, sizes):
-    """Also gives each region's only place, and the buffers that are left at the end."""
+    """Also gives each region's only buffer, and the buffers that are left at the end."""
     held, peak, places = {}, 0, {}
     for entry in launches.entries:
         held |= dict(entry.allocations)
-        peak, used = max(peak, sum(held.values())), []
-        for region, buffer, offset in entry.work.relocations:
-            assert places.setdefault(region, (buffer, offset)) == (buffer, offset)
-            assert offset % ALIGNMENT == 0
-            assert offset + sizes[region] <= held[buffer]
-            used.append((buffer, offset, offset + sizes[region]))
-        for (one, _, end), (other, start, _) in itertools.pairwise(sorted(used)):
-            assert one != other or end <= start
+        peak, used = max(peak, sum(held.values())), entry.work.relocations
+        for region, buffer, _ in used:
+            assert places.setdefault(region, buffer) == buffer
+            assert sizes[region] <= held[buffer]
+        assert len({buffer for _, buffer, _ in used}) == len(used)
         for region in entry.frees:
             del held[region]
     return peak, places, held
@@ -50,5 +45,5 @@ def test_random_lifetimes(seed):
     shared_peak, places, left = checked_peak(with_buffer_reuse(launches), sizes)
     assert shared_peak == peak
     assert left == results
-    assert all(places[region] == (region, 0) for region in results)
-    assert len({buffer for buffer, _ in places.values()}) - len(results) < LENGTH // 2
+    assert all(places[region] == region for region in results)
+    assert len(set(places.values())) < 0.75 * LENGTH

@@ -1,23 +1,18 @@
-"""Puts a launch list's temporaries into few buffers, since an allocation costs more than a launch.
+"""Lets a launch list's temporaries share buffers. An allocation costs the host more than a launch.
 
-A temporary first takes over a dead one's buffer. The buffers are then joined into arenas. Each step
-holds some memory for longer, and is taken only where the peak stays the same.
+Joining the buffers into arenas would save more allocations. But the driver's pool, which earlier
+runs have cut up, would then hold 10 to 35% more memory.
 """
 
 import bisect
 import heapq
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from vlnn.cuda.replay.launch_list import EagerCall, Entry, LaunchList, RecordedLaunch
-
-ALIGNMENT = 512
-_SMALL_ARENA = 16 << 20
-_ARENAS_TRIED = 8  # the latest to have grown
 
 
 class Lifetime(NamedTuple):
@@ -27,14 +22,6 @@ class Lifetime(NamedTuple):
     size: int
     first: int
     last: int  # for a result, one past the end
-
-
-@dataclass
-class _Buffer:
-    size: int
-    first: int
-    last: int
-    offsets: dict[int, int]  # of its regions; it takes the number of the first
 
 
 def temporaries(launches: LaunchList) -> list[Lifetime]:
@@ -70,77 +57,48 @@ def headroom(entries: list[Entry]) -> np.ndarray:
     return room
 
 
-def _absorb(buffer: _Buffer, later: _Buffer, offset: int, room: np.ndarray) -> bool:
-    """Put `later` into `buffer` at this offset, if there is headroom for that."""
-    size, last = max(buffer.size, offset + later.size), max(buffer.last, later.last)
-    start = buffer.first if size > buffer.size else min(buffer.last + 1, later.first)
-    left = room[start : last + 1] - size
-    for part in buffer, later:
-        left[max(part.first - start, 0) : part.last + 1 - start] += part.size
-    if left.min() < 0:
-        return False
-    room[start : last + 1], buffer.size, buffer.last = left, size, last
-    buffer.offsets |= {region: offset + own for region, own in later.offsets.items()}
-    return True
+def _buffers(launches: LaunchList) -> tuple[list[Lifetime], dict[int, int]]:
+    """The shared buffers, each named for its first temporary; and each temporary's buffer.
 
-
-def _reused(lifetimes: list[Lifetime], room: np.ndarray) -> list[_Buffer]:
-    """Each temporary tries the dead buffer that fits it best."""
-    buffers: list[_Buffer] = []
-    busy: list[tuple[int, int]] = []  # a heap of each buffer's last entry, and its index
-    idle: list[tuple[int, int, int]] = []  # size, minus the last entry, and index
-    for region, size, first, last in lifetimes:
-        while busy and busy[0][0] < first:
-            end, index = heapq.heappop(busy)
-            bisect.insort(idle, (buffers[index].size, -end, index))
-        own, best = _Buffer(size, first, last, {region: 0}), bisect.bisect_left(idle, (size,))
-        if best < len(idle) and _absorb(buffers[idle[best][2]], own, 0, room):
-            heapq.heappush(busy, (last, idle.pop(best)[2]))
-        else:
-            heapq.heappush(busy, (last, len(buffers)))
-            buffers.append(own)
-    return buffers
-
-
-def _joined(buffers: list[_Buffer], room: np.ndarray) -> list[_Buffer]:
-    """No arena outgrows the largest buffer, since the driver's pool would have no gap for it."""
-    largest = max([_SMALL_ARENA, *(buffer.size for buffer in buffers)])
-    arenas: list[_Buffer] = []
-    for buffer in buffers:
-        for k in range(len(arenas))[::-1][:_ARENAS_TRIED]:
-            offset = arenas[k].size + -arenas[k].size % ALIGNMENT
-            if offset + buffer.size <= largest and _absorb(arenas[k], buffer, offset, room):
-                arenas.append(arenas.pop(k))
-                break
-        else:
-            arenas.append(buffer)
-    return arenas
+    A temporary takes the dead buffer that fits it best, if the peak then stays the same.
+    """
+    room, homes = headroom(launches.entries), {}
+    busy: list[tuple[int, Lifetime]] = []  # a heap, by the last entry
+    idle: list[tuple[int, int, Lifetime]] = []  # by size, and the latest to die first
+    for own in temporaries(launches):
+        while busy and busy[0][0] < own.first:
+            dead = heapq.heappop(busy)[1]
+            bisect.insort(idle, (dead.size, -dead.last, dead))
+        buffer = own
+        if (best := bisect.bisect_left(idle, (own.size,))) < len(idle):
+            dead = idle[best][2]
+            before, during = room[dead.last + 1 : own.first], room[own.first : own.last + 1]
+            if (before >= dead.size).all() and during.min() >= dead.size - own.size:
+                before -= dead.size
+                during -= dead.size - own.size
+                buffer = idle.pop(best)[2]._replace(last=own.last)
+        homes[own.region] = buffer.region
+        heapq.heappush(busy, (own.last, buffer))
+    return [one[1] for one in busy] + [one[2] for one in idle], homes
 
 
 def with_buffer_reuse(launches: LaunchList) -> LaunchList:
     """The same launches, with fewer allocations."""
-    room = headroom(launches.entries)
-    places: dict[int, tuple[int, int]] = {}  # each temporary's arena, and its offset there
-    allocations, frees = defaultdict(list), defaultdict(list)
-    for arena in _joined(_reused(temporaries(launches), room), room):
-        number = next(iter(arena.offsets))
-        places |= {region: (number, offset) for region, offset in arena.offsets.items()}
-        allocations[arena.first].append((number, arena.size))
-        frees[arena.last].append(number)
+    buffers, homes = _buffers(launches)
+    frees = defaultdict(list)
+    for buffer in buffers:
+        frees[buffer.last].append(buffer.region)
     entries = [
         entry._replace(
-            work=_moved(entry.work, places) if type(entry.work) is RecordedLaunch else entry.work,
-            allocations=(*allocations[k], *(a for a in entry.allocations if a[0] not in places)),
-            frees=(*frees[k], *(region for region in entry.frees if region not in places)),
+            work=_moved(entry.work, homes) if type(entry.work) is RecordedLaunch else entry.work,
+            allocations=tuple((r, size) for r, size in entry.allocations if homes.get(r, r) == r),
+            frees=(*frees[k], *(region for region in entry.frees if region not in homes)),
         )
         for k, entry in enumerate(launches.entries)
     ]
     return launches._replace(entries=entries)
 
 
-def _moved(launch: RecordedLaunch, places: dict[int, tuple[int, int]]) -> RecordedLaunch:
-    relocations = []
-    for position, region, offset in launch.relocations:
-        arena, start = places.get(region, (region, 0))
-        relocations.append((position, arena, start + offset))
+def _moved(launch: RecordedLaunch, homes: dict[int, int]) -> RecordedLaunch:
+    relocations = [(k, homes.get(region, region), at) for k, region, at in launch.relocations]
     return launch._replace(relocations=relocations)

@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from vlnn.base.errors import OutOfMemoryError
-from vlnn.cuda.replay.buffer_reuse import ALIGNMENT, Lifetime, temporaries
+from vlnn.cuda.replay.buffer_reuse import Lifetime, temporaries
 from vlnn.cuda.replay.launch_list import LaunchList, RecordedLaunch, input_regions
 from vlnn.cuda.replay.schedule import Schedule
 from vlnn.cuda.runtime.device import gpu
 from vlnn.cuda.runtime.launch import launch_graph
 
+ALIGNMENT = 512
 _LARGEST_ARENA = 1 << 30  # with more data than this, launching is not what takes the time
 
 

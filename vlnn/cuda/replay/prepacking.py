@@ -16,8 +16,7 @@ import numpy as np
 
 from vlnn.base.errors import OutOfMemoryError
 from vlnn.base.settings import settings
-from vlnn.cuda.replay.buffer_reuse import ALIGNMENT
-from vlnn.cuda.replay.cuda_graph import CudaGraph, as_cuda_graph
+from vlnn.cuda.replay.cuda_graph import ALIGNMENT, CudaGraph, as_cuda_graph
 from vlnn.cuda.replay.launch_list import FIRST_INPUT, Entry, LaunchList, RecordedLaunch
 from vlnn.cuda.replay.schedule import Schedule
 from vlnn.cuda.runtime.device import gpu
