@@ -1,10 +1,6 @@
 """A ring buffer of recent launches, from which a failure is traced to its kernel and layer."""
 
-import bisect
-import operator
-from collections import deque
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vlnn.base.errors import LaunchError
 from vlnn.base.site import Site
@@ -79,11 +75,9 @@ class LaunchHistory:
         self.graph_breadcrumb_address = self.breadcrumb_address + 8
         # By its marker's number modulo `HISTORY_LENGTH`: a graph's launches, and its iteration.
         self.graphs: dict[int, tuple[list[LaunchRecord], int]] = {}
-        # For launches that were queued together: the first one's number, their records, and either
-        # the iteration of a replayed evaluation or the site that they share.
-        self.groups: deque[tuple[int, Sequence[LaunchRecord], int | None, Site | None]] = deque(
-            maxlen=HISTORY_LENGTH
-        )
+        # Likewise, for launches that were queued together: the first one's number, their records,
+        # and either the iteration of a replayed evaluation or the site that they share.
+        self.groups: list[tuple[Any, ...]] = [(0,)] * HISTORY_LENGTH
         self.count = 0
         self.cleared = 0  # launches up to this one are known to have ended well
         self.fatal: LaunchError | None = None
@@ -98,9 +92,9 @@ class LaunchHistory:
         return [self.launch(n) for n in range(max(last - _SHOWN, 0) + 1, last + 1)]
 
     def launch(self, number: int) -> Launch:
-        index = bisect.bisect(self.groups, number, key=operator.itemgetter(0)) - 1
-        first, records, iteration, site = self.groups[index]
-        record = records[number - first]
+        first = next(n for n in range(number, 0, -1) if self.groups[n % HISTORY_LENGTH][0] == n)
+        _, records, iteration, site = self.groups[first % HISTORY_LENGTH]
+        record: LaunchRecord = records[number - first]
         return Launch(*record[:-1], site) if iteration is None else _replayed(record, iteration)
 
     def error_for(self, problem: str, launches: list[Launch], lost: bool = False) -> LaunchError:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -68,7 +68,7 @@ def launch(kernel: Kernel, blocks: int, *args: Any) -> None:
     if checks == "paranoid":
         check_redzones_before(device, [array._owner for array in arrays])
     try:
-        queue(device, [record], None, functools.partial(function, blocks), values)
+        queue(device, (record,), None, lambda given: function(blocks, given), values)
     finally:
         drop_derived(arrays)
     if checks != "launch":
@@ -83,7 +83,7 @@ def launch(kernel: Kernel, blocks: int, *args: Any) -> None:
 
 def queue(
     device: Gpu,
-    records: list[LaunchRecord],
+    records: Sequence[LaunchRecord],
     iteration: int | None,
     launches: BoundLaunches,
     values: list[Any],
@@ -96,7 +96,7 @@ def queue(
         values[0] = history.breadcrumb_address
         values[1] = first = history.count + 1
         history.count += len(records)
-        history.groups.append((first, records, iteration, current.site))
+        history.groups[first % HISTORY_LENGTH] = first, records, iteration, current.site
         try:
             launches(values)
         except DriverError as failure:

@@ -30,7 +30,6 @@ from vlnn.dagnn.blocks import Loss
 from vlnn.dagnn.executor import checks
 from vlnn.dagnn.executor.hooks import Hook, Observer, hook_state
 from vlnn.dagnn.executor.plan import Backward, Forward, Node, Plan, Request, plan_for
-from vlnn.dagnn.executor.speculation import Speculation
 from vlnn.dagnn.layer import Derivatives
 from vlnn.dagnn.records import Parameter, Variable, forget_derivatives
 from vlnn.dagnn.step import Step
@@ -70,7 +69,6 @@ class Evaluation:
         self.observer: Observer | None = None  # a hook may set it in `begin`, if it is the only one
         self._hooks: list[Hook] = []
         self._watched = False
-        self._speculation: Speculation | None = None
         self._token: object = None  # `net` holds it until the next evaluation or reset
         self.layer_order: list[int] = []  # of the layers, without fusion
         self._rank = 0
@@ -128,8 +126,7 @@ class Evaluation:
     def _passes(self) -> Iterator[None]:
         """Run or replay the plan. Unless it is replayed, this yields after each pass."""
         if self.observer is not None:
-            self._speculation = self.observer.speculation
-            self._speculation.start(self)
+            self.observer.speculation.start(self)
         plan, seeds = self._prepare()
         if plan.request.testing and not (seeds or self._on_gpu or self._watched):
             for segment in plan.segments:
@@ -166,8 +163,8 @@ class Evaluation:
                 var.raw_der = arrays.freed(var.raw_der)
 
     def _end_speculation(self) -> None:
-        if self._speculation is not None:
-            self._speculation.discard()
+        if self.observer is not None:
+            self.observer.speculation.discard()
 
     def _prepare(self) -> tuple[Plan, dict[Variable, Array]]:
         """Plan and check the evaluation. The last results are dropped only once that succeeds."""
