@@ -122,7 +122,8 @@ def set_state(state: Iterable[float]) -> None:
 @contextlib.contextmanager
 def own_streams(state: Iterable[float]) -> Iterator[None]:
     """Give this thread a generator of its own, starting at `state`, for the block."""
-    outer, _thread.source = _thread.source, _Source(_checked_state(state))
+    first = state if isinstance(state, RandomState) else _checked_state(state)
+    outer, _thread.source = _thread.source, _Source(first)
     try:
         yield
     finally:

@@ -128,11 +128,6 @@ class Parameter(Record):
         self.spec = spec_of(self.raw_value)
         self._misordered = _is_misordered(self.raw_value)
 
-    def replace_value(self, value: Array) -> None:
-        """Assign an array of the same shape, type and device, without the checks of `value`."""
-        self.raw_value = value
-        self._misordered = _is_misordered(value)
-
     def is_frozen(self) -> bool:
         rate = self.learningRate
         return not (rate if type(rate) is float else np.any(rate))
@@ -149,6 +144,13 @@ class Parameter(Record):
         return (
             f"<Parameter {self.name!r}: value {describe(self.raw_value)}, der {describe(self.der)}>"
         )
+
+
+def replace_values(params: Iterable[Parameter], values: Iterable[Array]) -> None:
+    """Assign arrays of the same shapes, types and device, without the checks of `value`."""
+    for param, value in zip(params, values, strict=True):
+        param.raw_value = value
+        param._misordered = type(value) is np.ndarray and _is_misordered(value)
 
 
 def forget_derivatives(params: Collection[Parameter]) -> None:

@@ -1,7 +1,6 @@
 """Splits an epoch into batches, seeds their random numbers, and fetches them ahead."""
 
 import contextlib
-import functools
 import inspect
 import random
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -12,12 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlnn.base.random import RandomState, host_generator, own_streams
-
-
-@functools.lru_cache(1)  # getBatch's seed is used twice, while the GPU may be idle
-def _hashed(path: tuple[int, ...]) -> tuple[int, int]:
-    low, high = np.random.SeedSequence((len(path), *path)).generate_state(2).tolist()
-    return low, high
 
 
 class Seed(NamedTuple):
@@ -31,19 +24,20 @@ class Seed(NamedTuple):
     def child(self, *steps: int) -> "Seed":
         return Seed((*self.path, *steps))
 
-    def streams(self) -> contextlib.AbstractContextManager[Any]:
-        """Seeds vlnn's generator on this thread."""
-        return own_streams(RandomState(*_hashed(self.path)))
-
-    def seed_globals(self) -> None:
-        """Seed NumPy's and Python's generators, as MATLAB's `rng` seeds the `rand` in getBatch."""
-        words = list(_hashed(self.path))
-        np.random.seed(words)
-        random.seed(str(words))  # given the same numbers, the two would draw the same
+    def state(self) -> RandomState:
+        entropy = (len(self.path), *self.path)
+        return RandomState(*np.random.SeedSequence(entropy).generate_state(2).tolist())
 
     def shuffled(self, indices: np.ndarray) -> np.ndarray:
-        with self.streams():
+        with own_streams(self.state()):
             return host_generator().permutation(indices)
+
+
+def _seed_globals(state: RandomState) -> None:
+    """Seed NumPy's and Python's generators, as MATLAB's `rng` seeds the `rand` in getBatch."""
+    words = [state.seed_low, state.seed_high]
+    np.random.seed(words)
+    random.seed(str(words))  # given the same numbers, the two would draw the same
 
 
 @contextlib.contextmanager
@@ -57,10 +51,11 @@ def global_generators_kept() -> Iterator[None]:
 
 
 class SubBatch(NamedTuple):
-    """The images of one evaluation."""
+    """The images of one evaluation. Its seeds are hashed ahead, as the GPU may wait for them."""
 
     indices: np.ndarray
-    seed: Seed
+    evaluating: RandomState
+    fetching: RandomState
 
 
 class RankBatch(NamedTuple):
@@ -79,7 +74,10 @@ def make_batches(
     for start in range(0, len(indices), size):
         batch = indices[start : start + size]
         filled = range(min(parts, len(batch)))
-        sub_batches = [SubBatch(batch[k::parts], seed.child(start, k)) for k in filled[own]]
+        sub_batches = [
+            SubBatch(batch[k::parts], seed.child(start, k).state(), seed.child(start, k, 0).state())
+            for k in filled[own]
+        ]
         batches.append(RankBatch(batch, sub_batches, len(filled)))
     return batches
 
@@ -112,9 +110,8 @@ class BatchLoader:
                 yield coming.result()
 
     def _get(self, sub_batch: SubBatch, **keywords: int) -> Any:
-        seed = sub_batch.seed.child(0)
-        seed.seed_globals()
-        with seed.streams():
+        _seed_globals(sub_batch.fetching)
+        with own_streams(sub_batch.fetching):
             return self._get_batch(self._imdb, sub_batch.indices.copy(), **keywords)
 
 

@@ -1,18 +1,19 @@
 """One pass over the training or the validation images."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
 from matlab_compat import Struct
 from vlnn.base.errors import Error, GraphError
+from vlnn.base.random import own_streams
 from vlnn.base.settings import settings
 from vlnn.cuda.runtime.device import synchronize
 from vlnn.dagnn.arrays import drop_later
 from vlnn.dagnn.executor.hooks import Batch, Stage, Update, hook_state, numbered
-from vlnn.dagnn.records import Parameter, forget_derivatives
+from vlnn.dagnn.records import Parameter, forget_derivatives, replace_values
 from vlnn.train import divergence, statistics
 from vlnn.train.batches import RankBatch, SubBatch
 from vlnn.train.mistakes import LabelCheck
@@ -73,7 +74,7 @@ class Phase:
         with numbered(self.iteration, self._stage()):
             for k, sub_batch in enumerate(batch.sub_batches):
                 inputs = next(fetched)
-                with sub_batch.seed.streams():
+                with own_streams(sub_batch.evaluating):
                     self.model.evaluate(inputs, accumulate=k > 0)
                 self._evaluated(sub_batch)
 
@@ -138,6 +139,7 @@ class TrainingPhase(Phase):
                 self._moments.correct()
                 non_finite = self.ranks.add_derivatives(self.learning)
                 updates, states = self._propose(divisor)
+                apply = self._applier(updates, states)
                 for hook in hooks:
                     hook.before_updates(event, updates)
                 self._check(updates, non_finite)
@@ -145,7 +147,7 @@ class TrainingPhase(Phase):
             for hook in hooks:
                 hook.batch_failure(event, error)
             raise
-        self._apply(updates, states)
+        apply()
 
     def _propose(self, divisor: int) -> tuple[list[Update], dict[str, Any]]:
         updates, states = self.optimizer.propose(self.learning, self._layer_of, divisor)
@@ -164,12 +166,18 @@ class TrainingPhase(Phase):
             named = [] if self._on_gpu else [(one.param, one.after) for one in updates]
         divergence.check_finite(named, f"{found}. {divergence.ADVICE}")
 
-    def _apply(self, updates: list[Update], states: dict[str, Any]) -> None:
-        drop_later([*self.optimizer.states.values(), *[update.before for update in updates]])
+    def _applier(self, updates: list[Update], states: dict[str, Any]) -> Callable[[], None]:
+        """Does what it can at once, since the GPU is idle after a debugger's check."""
+        stale = [*self.optimizer.states.values(), *[update.before for update in updates]]
         params = self.model.graph.params.among([update.param for update in updates])
-        for param, update in zip(params, updates, strict=True):
-            param.replace_value(update.after)
-        self.optimizer.states.update(states)
-        self.model.store()
-        if self.keeps_updates:
-            self.last_updates = updates
+        values = [update.after for update in updates]
+
+        def apply() -> None:
+            drop_later(stale)
+            replace_values(params, values)
+            self.optimizer.states.update(states)
+            self.model.store()
+            if self.keeps_updates:
+                self.last_updates = updates
+
+        return apply

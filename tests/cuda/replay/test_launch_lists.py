@@ -30,11 +30,12 @@ NEVER_REPLAYED = {"vl_nnloss", "vl_nnsoftmaxloss"}  # they check their labels
 
 @pytest.fixture
 def replays(monkeypatch):
-    """For each replay, its iteration; None for an op's or an update's."""
+    """For each replay, its iteration; None for an op's or an update's. Prepacking is left out."""
     iterations, run, replay = [], Schedule.run, Speculation.replay
 
     def counted(launches, inputs, iteration=None):
-        iterations.append(iteration)
+        if not all(kernel.packs for group in launches.groups for kernel, *_ in group.records):
+            iterations.append(iteration)
         return run(launches, inputs, iteration)
 
     def watched(speculation, evaluation, *arguments):

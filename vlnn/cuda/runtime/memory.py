@@ -21,7 +21,7 @@ _ALIGNMENT = 16  # a kernel may read a whole vector at the end of an array
 _LARGEST_KEPT_BLOCK = 16 << 20
 _MAX_KEPT_BYTES = 128 << 20
 # Below the peak, an allocation frees at most this many dead arrays, so as not to delay launches.
-_COLLECTED_AT_ONCE = 16
+_COLLECTED_AT_ONCE = 4
 _HUGE = 4 << 30
 
 REDZONE = 512  # bytes on each side of a guarded buffer

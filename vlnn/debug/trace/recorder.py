@@ -381,7 +381,6 @@ class Recorder:
         rows["label"], slots, rows["size"], passes = entries[order].T
         rows["iteration"], rows["memory"] = self.evaluation.iteration, memory[passes]
         rows["evaluation"] = number
-        tables = {gpu: collector.read() for gpu, collector in self._collectors.items()}
 
         @functools.cache
         def filled() -> np.ndarray:
@@ -391,6 +390,7 @@ class Recorder:
             rows["time"] = np.diff(merged[clocks, -1])[passes - 1]
             return fill_statistics(rows, merged.take(slots, axis=0))
 
+        tables = {gpu: collector.read() for gpu, collector in self._collectors.items()}
         non_finite = any(np.count_nonzero(table[:, _NONFINITE]) for table in tables.values())
         return Recorded(len(rows), not non_finite, filled)
 
