@@ -14,11 +14,12 @@ from vlnn import dagnn, solver
 from vlnn.base.geometry import NO_EPILOGUE, Epilogue
 from vlnn.cuda import backend
 from vlnn.cuda.forcing import METHODS, forcing
+from vlnn.cuda.ops.multi_tensor import MultiTensor
 from vlnn.ops import sums
 from vlnn.ops.bnorm import check_sigmas
 from vlnn.ops.parallel import sum_to
 from vlnn.train import metrics
-from vlnn.train.solvers import Sgd
+from vlnn.train.solvers import Sgd, weighted_sum
 
 
 def random(dtype, *shape):
@@ -100,6 +101,8 @@ def training(dtype):
     x = random(dtype, 3, 5, 7, 9)
     for rule in solver.adam, solver.adagrad, solver.rmsprop, solver.adadelta, Sgd():
         rule(x, 0, x)
+    weighted_sum(1, x, 1, x, together := MultiTensor())
+    together.flush()
     metrics.multiclass(None, np.ones((1, 1, 1, 9)), [mock.Mock(x=x), None])
     collector, tensor, gain = backend.collector(), x.transpose(3, 0, 1, 2), random(dtype, 7)
     collector.clock()

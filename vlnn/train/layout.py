@@ -1,19 +1,25 @@
 """Arrays as vectors in a parameter's own memory order, so that an update transposes nothing."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vlnn.base.backend import Array
 from vlnn.dagnn.arrays import is_array, on_gpu, reshaped
 from vlnn.ops.data import get_backend
 from vlnn.ops.shapes import squeezed
 
+if TYPE_CHECKING:
+    from vlnn.cuda.ops.multi_tensor import MultiTensor
+
 
 class Layout:
-    """The shape, type, device and order of axes of one array."""
+    """The shape, type, device and order of axes of one array. `run` is for kernels on it."""
 
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: Array, together: "MultiTensor | None" = None) -> None:
         self.backend = get_backend(on_gpu(array))
+        self.run = self.backend.run
+        if together is not None and on_gpu(array):
+            self.run = functools.partial(together.run, array.dtype)
         self._shape, self._dtype, self.size = array.shape, array.dtype, array.size
         self._order, self._stored, self._undo = _axes(array.shape, array.strides)
 

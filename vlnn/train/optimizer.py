@@ -22,6 +22,7 @@ from vlnn.train.solvers import (
     Gradient,
     KernelSolver,
     Solver,
+    Together,
     moved_state,
     solver_for,
     weighted_sum,
@@ -43,6 +44,12 @@ def trainable(params: Iterable[Parameter]) -> list[Parameter]:
             number(param.weightDecay, f"the weightDecay {owner}", least=0)
             chosen.append(param)
     return chosen
+
+
+def _multi_tensor() -> Together:
+    from vlnn.cuda.ops.multi_tensor import MultiTensor  # needs the [cuda] extra
+
+    return MultiTensor()
 
 
 class Optimizer:
@@ -82,15 +89,16 @@ class Optimizer:
     def _steps(self, params: list[Parameter], divisor: int) -> list[tuple[Array, Any]]:
         """On the GPU, the updates of a built-in solver whose state is one array are replayed."""
 
-        def compute() -> list[tuple[Array, Any]]:
-            ders = self._clipped(params, divisor)
-            return [self._step(p, ders.get(p.name, p.der), divisor) for p in params]
+        on_gpu = bool(params) and arrays.on_gpu(params[0].value)
 
-        if (
-            not isinstance(self.solver, KernelSolver)
-            or not params
-            or not arrays.on_gpu(params[0].value)
-        ):
+        def compute() -> list[tuple[Array, Any]]:
+            ders, together = self._clipped(params, divisor), _multi_tensor() if on_gpu else None
+            steps = [self._step(p, ders.get(p.name, p.der), divisor, together) for p in params]
+            if together is not None:
+                together.flush()
+            return steps
+
+        if not (on_gpu and isinstance(self.solver, KernelSolver)):
             return compute()
         constants = self.solver.name, divisor, self.learning_rate, self.weight_decay
         limits = self.value_limit, self.norm_limit
@@ -116,18 +124,20 @@ class Optimizer:
                 ders = {name: der * scale.astype(der.dtype) for name, der in ders.items()}
         return ders
 
-    def _step(self, param: Parameter, der: Array, divisor: int) -> tuple[Array, Any]:
+    def _step(
+        self, param: Parameter, der: Array, divisor: int, together: Together
+    ) -> tuple[Array, Any]:
         state = self.states.get(param.name, 0)
         rate = number(param.learningRate, "learningRate")
         if param.trainMethod.lower() == "average":
             share = rate / divisor / param.fanout
-            return weighted_sum(1 - rate, param.value, share, der), state
+            return weighted_sum(1 - rate, param.value, share, der, together), state
         rate *= self.learning_rate
         decay = self.weight_decay * number(param.weightDecay, "weightDecay")
         if not rate and not decay:
             return param.value, state
         gradient, (solver, options) = Gradient(der, 1 / divisor, decay), self._solver_of(param)
-        value, state = solver.step(param.value, state, gradient, options, rate)
+        value, state = solver.step(param.value, state, gradient, options, rate, together)
         return value if rate else param.value, state
 
     def move(self, device: str) -> None:

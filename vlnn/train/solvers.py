@@ -5,7 +5,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,7 +19,11 @@ from vlnn.ops.data import as_array, is_empty
 from vlnn.ops.options import choice, number
 from vlnn.train.layout import Layout, same_size
 
+if TYPE_CHECKING:
+    from vlnn.cuda.ops.multi_tensor import MultiTensor
+
 Options = Mapping[str, Any]
+Together: TypeAlias = "MultiTensor | None"  # if given, a result is ready only after its `flush`
 
 
 class Gradient(NamedTuple):
@@ -30,12 +34,12 @@ class Gradient(NamedTuple):
     decay: float = 0.0
 
 
-def weighted_sum(alpha: float, a: Array, beta: float, b: Array) -> Array:
+def weighted_sum(alpha: float, a: Array, beta: float, b: Array, together: Together = None) -> Array:
     """alpha * a + beta * b, in the memory order of a."""
-    layout = Layout(a)
+    layout = Layout(a, together)
     (first, second), result = layout.reals(alpha, beta), layout.empty()
     terms = first, layout.flat(a), second, layout.flat(b)
-    layout.backend.run(kernels.elementwise.weighted_sum, layout.size, *terms, result)
+    layout.run(kernels.elementwise.weighted_sum, layout.size, *terms, result)
     return layout.shaped(result)
 
 
@@ -111,17 +115,23 @@ class KernelSolver(abc.ABC):
         )
 
     def step(
-        self, weights: Array, state: Any, gradient: Gradient, options: Options, rate: float
+        self,
+        weights: Array,
+        state: Any,
+        gradient: Gradient,
+        options: Options,
+        rate: float,
+        together: Together = None,
     ) -> tuple[Array, Any]:
         """The new weights and state."""
-        layout = Layout(weights)
+        layout = Layout(weights, together)
         old = tuple(map(layout.flat, (weights, *self._parts(state))))
         new = tuple(layout.empty() for _ in old)
         mix = layout.reals(gradient.scale, gradient.decay)
         constants = layout.reals(*self._constants(options, rate))
         kernel = getattr(kernels.training, self._kernel)
         der = layout.flat(gradient.der)
-        layout.backend.run(kernel, layout.size, old, der, mix, constants, new, cost=4 * len(old))
+        layout.run(kernel, layout.size, old, der, mix, constants, new, cost=4 * len(old))
         weights, *parts = map(layout.shaped, new)
         return weights, Struct(zip(self._fields, parts, strict=True)) if self._fields else parts[0]
 
@@ -156,11 +166,17 @@ class Adam(KernelSolver):
         return super().accepts(state, weights) and (is_fresh(state) or "t" in state)
 
     def step(
-        self, weights: Array, state: Any, gradient: Gradient, options: Options, rate: float
+        self,
+        weights: Array,
+        state: Any,
+        gradient: Gradient,
+        options: Options,
+        rate: float,
+        together: Together = None,
     ) -> tuple[Array, Any]:
         count = 1.0 if is_fresh(state) else number(state["t"], "adam's t", least=0) + 1
         rate *= math.sqrt(1 - options["beta2"] ** count) / (1 - options["beta1"] ** count)
-        weights, state = super().step(weights, state, gradient, options, rate)
+        weights, state = super().step(weights, state, gradient, options, rate, together)
         return weights, Struct(state, t=count)
 
     def _constants(self, options: Options, rate: float) -> tuple[float, ...]:
@@ -220,7 +236,13 @@ class FunctionSolver:
         return True
 
     def step(
-        self, weights: Array, state: Any, gradient: Gradient, options: Options, rate: float
+        self,
+        weights: Array,
+        state: Any,
+        gradient: Gradient,
+        options: Options,
+        rate: float,
+        together: Together = None,
     ) -> tuple[Array, Any]:
         whole = weighted_sum(gradient.decay, weights, gradient.scale, gradient.der)
         layout = Layout(weights)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import struct
+import time
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from vlnn.cuda.jit.arguments import word_of
 from vlnn.cuda.replay.recorder import call_eagerly, record_launches
 from vlnn.cuda.replay.schedule import Schedule
 from vlnn.cuda.runtime import device
+from vlnn.cuda.runtime.faults import timestamp_marker
 from vlnn.dagnn.executor.speculation import Speculation
 from vlnn.debug import Debugger
 from vlnn.train.optimizer import Optimizer
@@ -342,6 +344,24 @@ def test_a_trace_is_the_same(any_gpu, replays, loop):
 
     with_and_without_replay(compute)
     assert RUNS in evaluations(replays)
+
+
+def test_a_replay_times_each_pass_with_few_launches_for_that(any_gpu):
+    net, history, markers = networks.residual(), device.gpu().history, []
+    net.move("gpu")
+    with Debugger(net) as debugger:
+        for _ in range(RUNS):
+            first, started = history.count + 1, time.perf_counter()
+            net.eval(networks.batch(GPU), networks.SEED)
+            seconds, numbers = time.perf_counter() - started, range(first, history.count + 1)
+            markers.append(sum(history.launch(k).kernel is timestamp_marker for k in numbers))
+    times = {
+        (one.layer, one.direction): one.time
+        for one in debugger.trace.readings(RUNS)
+    }
+    assert markers[-1] < markers[1] / 2
+    assert min(times.values()) >= 0 < times["conv1", "forward"]
+    assert sum(times.values()) < seconds
 
 
 def test_a_nan_on_a_launch_list_is_caught_and_captured(any_gpu, replays, tmp_path):

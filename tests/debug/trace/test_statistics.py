@@ -215,7 +215,7 @@ def test_the_kernels_compile_for_a_real_gpu(dtype, dry):
         collector.measure_change(vector, vector, keep=dtype is np.float32)
         collector.apply_epilogue(x, Epilogue(None, vector, vector, x, x, 0.0))
         collector.read()
-    assert len(driver.launches) == 6
+    assert len(driver.launches) == 9
     for kernel, signature, _ in driver.launches:
         report = dry.compile_checked(kernel, signature, dry.H100.capability)[2]
         if dtype is np.float32:  # only float32 must not spill

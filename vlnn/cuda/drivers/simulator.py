@@ -12,7 +12,7 @@ from numba import cuda
 
 from vlnn.cpu.compile import compiled
 from vlnn.cuda.drivers.protocol import EmulatedGraph, Function, bound
-from vlnn.cuda.jit.arguments import ArrayToken, Signature, TupleToken, struct_format
+from vlnn.cuda.jit.arguments import PROLOGUE, ArrayToken, Signature, TupleToken, struct_format
 from vlnn.cuda.jit.entry import entry_point
 from vlnn.cuda.jit.kernel import Kernel
 from vlnn.cuda.lang.vector_simulation import VectorPointer
@@ -85,11 +85,11 @@ class SimulatedDriver:
 
         def run(blocks: int, values: Sequence[Any]) -> None:
             remaining = iter(values)
-            breadcrumb, number, *args = [self._rebuild(token, remaining) for token in signature]
+            args = [self._rebuild(token, remaining) for token in signature]
 
             def thread() -> None:
                 with np.errstate(all="ignore"):
-                    entry(breadcrumb, number, tuple(args))
+                    entry(*args[: len(PROLOGUE)], tuple(args[len(PROLOGUE) :]))
 
             cuda.jit(thread)[blocks, kernel.threads, 0, kernel.shared_bytes]()
 

@@ -31,6 +31,14 @@ class TupleToken(NamedTuple):
     prepacked: bool = False  # its values were packed into one string of bytes
 
 
+PROLOGUE: Signature = (
+    ArrayToken(np.dtype(np.int64), None, True),
+    int,
+    ArrayToken(np.dtype(np.float64), None, True),
+)
+"""Every kernel's first arguments, for `entry`: the breadcrumb, its number, and a timestamp."""
+
+
 class Prepared:
     """An argument that is flattened once, so that repeated launches need not do it."""
 

@@ -29,12 +29,12 @@ def _numba_type(token: Any) -> Any:
 
 
 def to_ptx(kernel: Kernel, signature: Signature, capability: tuple[int, int]) -> str:
-    """`signature` starts with the breadcrumb's address and the launch's number."""
-    breadcrumb, number, *arguments = map(_numba_type, signature)
+    """`signature` starts with the `PROLOGUE`."""
+    breadcrumb, number, timestamp, *arguments = map(_numba_type, signature)
     with compiling_for(capability):
         ptx, _ = cuda.compile_ptx(
             entry_point(device_function(kernel.body), kernel, has_dependent_launch(capability)),
-            types.void(breadcrumb, number, types.Tuple(arguments)),
+            types.void(breadcrumb, number, timestamp, types.Tuple(arguments)),
             cc=(*capability, "a") if architecture(capability).endswith("a") else capability,
             launch_bounds=(kernel.threads, kernel.blocks_per_sm),
         )

@@ -17,10 +17,8 @@ from collections.abc import Sequence
 from subprocess import DEVNULL, PIPE
 from typing import Any
 
-import numpy as np
-
 from vlnn.cpu.threads import thread_count
-from vlnn.cuda.jit.arguments import ArrayToken, Signature
+from vlnn.cuda.jit.arguments import PROLOGUE, Signature
 from vlnn.cuda.jit.cache import compile_into_cache, cubin_for, is_cached
 from vlnn.cuda.jit.kernel import Kernel, of_width
 
@@ -53,7 +51,7 @@ def _empty(unused: int) -> None:
     """It sets the compilers up, and its cache entry shows that they have been used."""
 
 
-_FIRST_JOB = Kernel(_empty), (ArrayToken(np.dtype(np.int64), None, True), int, int)
+_FIRST_JOB = Kernel(_empty), (*PROLOGUE, int)
 
 
 def serve(capability: tuple[int, int]) -> None:

@@ -3,6 +3,7 @@
 PTX that must also run in Numba's simulator comes with a `simulated` version in Python.
 """
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -50,3 +51,10 @@ store_to_host = ptx("st.volatile.u64 [$0], $1;", "", "ll", simulated=_store_to_h
 high_product = ptx(
     "mul.hi.u64 $0, $1, $2;", "l", "ll", pure=True, simulated=lambda a, b: a * b >> 64
 )
+_nanoseconds = ptx("mov.u64 $0, %globaltimer;", "l", simulated=time.perf_counter_ns)
+_CLOCK_BITS = (1 << 52) - 1  # what a float64 holds exactly
+
+
+@device_function
+def seconds() -> float:
+    return (_nanoseconds() & _CLOCK_BITS) * 1e-9

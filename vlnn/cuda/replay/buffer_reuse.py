@@ -1,7 +1,7 @@
 """Lets a launch list's temporaries share buffers. An allocation costs the host more than a launch.
 
 Joining the buffers into arenas would save more allocations. But the driver's pool, which earlier
-runs have cut up, would then hold 10 to 35% more memory.
+runs have cut up, would then hold an eighth more memory for ResNet-50.
 """
 
 import bisect

@@ -20,7 +20,7 @@ from vlnn.cuda.replay.launch_list import (
     input_regions,
 )
 from vlnn.cuda.runtime.device import gpu
-from vlnn.cuda.runtime.faults import LaunchRecord
+from vlnn.cuda.runtime.faults import LaunchRecord, timestamp_marker
 from vlnn.cuda.runtime.launch import queue
 
 # Groups start short and double, since an idle GPU waits for the first one's allocations.
@@ -38,7 +38,8 @@ class Group(NamedTuple):
 
 class Schedule:
     def __init__(self, launches: LaunchList) -> None:
-        self.groups = list(map(_group, _parts(with_buffer_reuse(launches).entries)))
+        entries = _without_markers(with_buffer_reuse(launches).entries)
+        self.groups = list(map(_group, _parts(entries)))
         self.regions, self.results = launches.regions, launches.results
 
     def run(self, inputs: Sequence[Any], iteration: int | None = None) -> Any:
@@ -49,6 +50,27 @@ class Schedule:
         owners, addresses = input_regions(inputs, self.regions)
         run_groups(self.groups, owners, addresses, iteration)
         return self.results(owners, addresses)
+
+
+def _without_markers(entries: list[Entry]) -> list[Entry]:
+    """Where a launch follows a `timestamp_marker`, it writes that timestamp itself."""
+    kept: list[Entry] = []
+    for entry in entries:
+        marker, work = kept[-1] if kept and _is_marker(kept[-1]) else None, entry.work
+        if marker and isinstance(work, RecordedLaunch) and not _is_marker(entry):
+            assert isinstance(marker.work, RecordedLaunch)
+            work = work._replace(relocations=work.relocations + marker.work.relocations)
+            kept[-1] = entry._replace(work=work)
+        else:
+            kept.append(entry)
+    return kept
+
+
+def _is_marker(entry: Entry) -> bool:
+    is_bare = not (entry.allocations or entry.frees)
+    return (
+        is_bare and type(entry.work) is RecordedLaunch and entry.work.record[0] is timestamp_marker
+    )
 
 
 def _parts(entries: list[Entry]) -> Iterator[list[Entry]]:

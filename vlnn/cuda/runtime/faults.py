@@ -23,6 +23,11 @@ def graph_marker(graph_breadcrumb: Pointer) -> None:
     graph_breadcrumb[0] = -1
 
 
+@kernel(threads=1)
+def timestamp_marker(unused: int) -> None:
+    """Only writes its timestamp. In a replay, the next kernel does that in its place."""
+
+
 foreign_marker.name = "a kernel that is not vlnn's"
 graph_marker.name = "the start of a CUDA graph"
 

@@ -19,7 +19,7 @@ from vlnn.cuda.drivers.protocol import (
     Function,
     KernelNode,
 )
-from vlnn.cuda.jit.arguments import ArrayToken, expand, flatten
+from vlnn.cuda.jit.arguments import PROLOGUE, ArrayToken, expand, flatten
 from vlnn.cuda.jit.kernel import Kernel, of_width
 from vlnn.cuda.limits import BLOCK, MAX_BLOCKS_PER_SM, SIMULATED
 from vlnn.cuda.runtime.device import Gpu, gpu
@@ -34,8 +34,6 @@ from vlnn.cuda.runtime.faults import (
 from vlnn.cuda.runtime.memory import drop_derived
 from vlnn.cuda.runtime.redzones import check_redzones_after, check_redzones_before
 from vlnn.cuda.view import DeviceView
-
-_BREADCRUMB = (ArrayToken(np.dtype(np.int64), None, True), int)
 
 
 class Listener(Protocol):
@@ -52,11 +50,13 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def launch(kernel: Kernel, blocks: int, *args: Any) -> None:
-    """Check, record and queue a kernel."""
+def launch(kernel: Kernel, blocks: int, *args: Any, timestamp: DeviceView | None = None) -> None:
+    """Check, record and queue a kernel. It writes the time at which it starts to `timestamp`."""
     device = gpu()
-    values: list[Any] = [0, 0]
+    values: list[Any] = [0, 0, 0]
     arrays: list[DeviceView] = []
+    if timestamp is not None:
+        values[2], arrays = timestamp._address, [timestamp]
     key = flatten(args, kernel.pointers, values, arrays)
     shapes = [array.shape for array in arrays if array._address]
     record = kernel, blocks, shapes, current.op, current.site
@@ -156,7 +156,7 @@ def _load(device: Gpu, kernel: Kernel, key: tuple[Any, ...]) -> Function:
     for position in kernel.vectors:
         if isinstance(tokens[position], ArrayToken):
             tokens[position] = tokens[position]._replace(vector_width=kernel.vector_width)
-    function = device.checked(device.driver.load, kernel, (*_BREADCRUMB, *tokens))
+    function = device.checked(device.driver.load, kernel, (*PROLOGUE, *tokens))
     return device.functions.setdefault((kernel, key), function)
 
 

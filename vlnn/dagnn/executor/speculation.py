@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from vlnn.dagnn.executor.evaluator import Evaluation
     from vlnn.dagnn.records import Parameter
 
-_MOST_GROUPS = 3  # their 28 launches outlast the checks, and waste little if the guess is wrong
+_MOST_GROUPS = 4  # their 60 launches outlast the checks, and waste little if the guess is wrong
 
 
 class _Head(NamedTuple):

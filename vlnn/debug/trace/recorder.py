@@ -184,8 +184,7 @@ class Recorder:
 
     def summary(self) -> list[Any]:
         """Parameters are compared outside the replay, since that depends on the last evaluation."""
-        self._measure_unread()
-        self._measure_late()
+        self._measure_waiting()
         lists = self._entries[:], self._passes.copy(), tuple(self.params), self._compared
         seen = _Summary(*lists, self._summed, self._live_bytes(), self._fused)
         probed = self.probe and self.probe.summary()
@@ -205,8 +204,7 @@ class Recorder:
 
     def end(self) -> None:
         """Measure the derivatives that are sums over layers or over sub-batches."""
-        self._measure_unread()
-        self._measure_late()
+        self._measure_waiting()
         self._compare_params()
         params = self.evaluation.net.params
         for name, layer in self._summed.items():
@@ -246,11 +244,8 @@ class Recorder:
 
     def flush(self) -> None:
         """Launch all pending measurements, before other code can write into their arrays."""
-        self._measure_unread()
-        self._measure_late()
+        self._measure_waiting()
         self._compare_params()
-        for collector in self._collectors.values():
-            collector.flush()
 
     def _measure(self, array: Array) -> int:
         gpu = isinstance(array, gpuArray)
@@ -310,10 +305,14 @@ class Recorder:
                     else:
                         self._late.append((entry, array))
 
-    def _measure_late(self) -> None:
+    def _measure_waiting(self) -> None:
+        """After this, no array stays alive only to be measured."""
+        self._measure_unread()
         late, self._late = self._late, []
         for entry, array in late:
             self._entries[entry] = self._measure(array)
+        for collector in self._collectors.values():
+            collector.flush()
 
     def _compare_params(self) -> None:
         late, self._compared = self._compared, []

@@ -10,7 +10,7 @@ import numpy as np
 
 from vlnn.base.backend import Array, measure_each
 from vlnn.base.geometry import Epilogue, ceil_div
-from vlnn.cuda.array import contiguous, empty, from_host, gather
+from vlnn.cuda.array import contiguous, empty, from_host, gather, zeros
 from vlnn.cuda.array.core import dense
 from vlnn.cuda.jit.kernel import Kernel
 from vlnn.cuda.lang.indexing import vector_width_for
@@ -22,12 +22,14 @@ from vlnn.cuda.ops.statistics.channels import count_active
 from vlnn.cuda.replay.cache import ReplayCache, layout_key
 from vlnn.cuda.replay.recorder import call_eagerly
 from vlnn.cuda.runtime.device import gpu
+from vlnn.cuda.runtime.faults import timestamp_marker
 from vlnn.cuda.runtime.launch import launch, launch_items
 
-_BATCH = 16  # arrays in one launch
+_BATCH = 32  # arrays in one launch
 _ALONE_BYTES = 4 << 20  # a larger array is measured at once, while it is still in L2
 _WAITING_BYTES = 16 << 20  # the most memory that a queue may keep alive
 _SCRATCH_PARTIALS = 1 << 18  # enough for a step of ResNet-50; each further scratch costs launches
+_TIMESTAMPS = 256
 
 _replays = ReplayCache(64)
 
@@ -65,7 +67,9 @@ class GpuCollector:
         self._rows: list[int] = []
         self._bounds = [0]
         self._combined: list[tuple[Any, Array]] = []
-        self._last_timed_launch = -1  # its last row holds the time at which it ended
+        self._last_timed = -1, 0  # a launch, and the row with the time at which it ended
+        self._timestamps: Array = None  # rows that hold only a time, which are `_clock_rows`
+        self._clock_rows: list[int] = []
 
     def measure(self, array: Array) -> int:
         return self._enqueue((dense(array),))
@@ -117,12 +121,15 @@ class GpuCollector:
 
     def clock(self) -> int:
         history = self._device.history
-        if self._last_timed_launch != history.count:
-            row, self._count = self._count, self._count + 1
-            place = self._reserve([row], [1])
-            launch(kernels.write_time, 1, self._scratch, place)
-            self._last_timed_launch = history.count
-        return self._rows[-1]
+        if self._last_timed[0] != history.count:
+            if len(self._clock_rows) == _TIMESTAMPS:
+                self._close_timestamps()
+            if not self._clock_rows:
+                self._timestamps = zeros((_TIMESTAMPS, kernels.FIELDS), np.float64)
+            launch(timestamp_marker, 1, 0, timestamp=self._timestamps[len(self._clock_rows), -1:])
+            self._clock_rows.append(self._count)
+            self._last_timed, self._count = (history.count, self._count), self._count + 1
+        return self._last_timed[1]
 
     def flush(self) -> None:
         while self._queues:
@@ -132,14 +139,14 @@ class GpuCollector:
         """The state, as constants and arrays, from which a new collector can `resume`."""
         self.flush()
         self._combine_partials()
+        self._close_timestamps()
         return [self._count, self._combined]
 
     def resume(self, summary: list[Any]) -> None:
         self._count, self._combined = summary
 
     def read(self) -> np.ndarray:
-        self.flush()
-        self._combine_partials()
+        self.summary()
         table = np.zeros((self._count, kernels.FIELDS))
         if self._combined:
             rows, parts = zip(*self._combined, strict=True)
@@ -176,7 +183,7 @@ class GpuCollector:
         y, infinity = empty(x.shape, x.dtype), x.dtype.type(math.inf)
         statistics = infinity, self._scratch, place
         launch_items(kernel, vector_width, blocks * BLOCK, sections, *statistics, x, *args, y)
-        self._last_timed_launch = self._device.history.count
+        self._last_timed = self._device.history.count, self._rows[-1]
         return y
 
     def _enqueue(self, operands: tuple[Array, ...]) -> int:
@@ -229,7 +236,7 @@ class GpuCollector:
         launch_items(
             kernel, 1, ends[-1] * BLOCK, ends, sizes, infinity, self._scratch, place, *arrays
         )
-        self._last_timed_launch = self._device.history.count
+        self._last_timed = self._device.history.count, self._rows[-1]
 
     def _reserve(self, rows: Any, counts: list[int]) -> int:
         """Reserve scratch for these rows' partial results, and return where it starts."""
@@ -246,4 +253,9 @@ class GpuCollector:
         if self._rows:
             part = call_eagerly(_combined, _constant(self._bounds), self._scratch)
             self._combined.append((_constant(self._rows), part))
-            self._rows, self._bounds, self._scratch, self._last_timed_launch = [], [0], None, -1
+            self._rows, self._bounds, self._scratch = [], [0], None
+
+    def _close_timestamps(self) -> None:
+        if rows := self._clock_rows:
+            self._combined.append((_constant(rows), self._timestamps[: len(rows)]))
+            self._clock_rows, self._timestamps = [], None

@@ -6,7 +6,6 @@ at once, in a fixed order. Sums are kept in float64, where no float32 square ove
 
 import functools
 import math
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ import numpy as np
 
 from vlnn.cuda.jit.kernel import Item, Pointer, Vectors, kernel
 from vlnn.cuda.lang.indexing import int32, no_unroll, unrolled
-from vlnn.cuda.lang.intrinsics import cuda, device_function, ptx
+from vlnn.cuda.lang.intrinsics import cuda, device_function, seconds
 from vlnn.cuda.lang.reductions import shared_memory, warp_max, warp_sum
 from vlnn.cuda.lang.vectors import (
     advance,
@@ -43,14 +42,6 @@ BLOCKS_PER_SM = 3  # blocks on a multiprocessor
 
 _TIME = FIELDS - 1
 _BURST_SHIFT = BLOCK_SHIFT + BURST.bit_length() - 1
-_CLOCK_BITS = (1 << 52) - 1  # what a float64 holds exactly
-
-_nanoseconds = ptx("mov.u64 $0, %globaltimer;", "l", simulated=time.perf_counter_ns)
-
-
-@device_function
-def _seconds() -> float:
-    return (_nanoseconds() & _CLOCK_BITS) * 1e-9
 
 
 @device_function
@@ -122,7 +113,7 @@ def block_reducer(count: int) -> Callable[..., None]:
             extremes = warp_max(join(single(horizontal_max(lows)), single(horizontal_max(highs))))
             if lane == 0:
                 partials[row], partials[row + 1] = -number(extremes), number(elements(extremes)[1])
-                partials[row + _TIME] = _seconds()
+                partials[row + _TIME] = seconds()
         else:
             sums = join(_column_sum(shared, lane), _column_sum(shared, BLOCK + lane))
             sums = warp_sum(join(sums, _column_sum(shared, 2 * BLOCK + lane)))
@@ -226,12 +217,6 @@ def change_statistics(
         changes = _accumulated_burst(changes, now - before, count, infinity)
         start -= step
     _reduce_two((values, changes), infinity, partials, place + block, ends[-1])
-
-
-@kernel(threads=1)
-def write_time(partials: Pointer, place: int) -> None:
-    for field in range(FIELDS):
-        partials[place * FIELDS + field] = _seconds() if field == _TIME else 0.0
 
 
 @kernel()
