@@ -75,3 +75,19 @@ def test_a_pass_that_was_held_back_gives_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setenv("VLNN_CACHE", str(tmp_path))
     monkeypatch.setenv("VLNN_THREADS", "4")
     subprocess.run([sys.executable, "-c", FIRST_PASSES], cwd=Path(__file__).parents[3], check=True)
+
+
+LONG_CHAIN = """
+import sys, numpy as np, vlnn
+from tests.dagnn.networks import build
+net = build(*[(f"layer{k}", vlnn.dagnn.Sigmoid()) for k in range(16)])
+net.eval({"input": vlnn.gpuArray(np.zeros((512, 512, 64), np.float32))})
+memory = vlnn.gpu_memory()
+sys.exit(memory.held > 2 * memory.peak)
+"""
+
+
+@pytest.mark.gpu
+def test_the_pool_gives_back_what_it_took_while_frees_were_held_back(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLNN_CACHE", str(tmp_path))
+    subprocess.run([sys.executable, "-c", LONG_CHAIN], cwd=Path(__file__).parents[3], check=True)

@@ -18,6 +18,7 @@ _MOST_BYTES = 2 << 30  # allocated while frees are held back
 
 class Backlog:
     def __init__(self, compile_all: Callable[[list[Job]], None]) -> None:
+        self.postponed = 0  # kernels, in all
         self.calls: deque[Callable[[], Any]] = deque()
         self._compile_all = compile_all
         self._jobs: list[Job] = []
@@ -39,6 +40,7 @@ class Backlog:
         with self._lock:
             if held := threading.get_ident() in self._holders:
                 self._jobs.append(job)
+                self.postponed += 1
             return held
 
     def submit(self, call: Callable[..., Any], *args: Any) -> None:

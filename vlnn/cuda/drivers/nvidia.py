@@ -1,12 +1,12 @@
 """A real GPU, through NVIDIA's driver API."""
 
+import contextlib
 import ctypes
 import itertools
 import mmap
 import struct
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -343,8 +343,14 @@ class NvidiaDriver:
     def load(self, kernel: Kernel, signature: Signature) -> _Function:
         return _Function(self._call, kernel, signature, self.limits.capability)
 
-    def compiling_together(self) -> AbstractContextManager[None]:
-        return self._call.backlog.holding()
+    @contextlib.contextmanager
+    def compiling_together(self) -> Iterator[None]:
+        backlog = self._call.backlog
+        before = backlog.postponed
+        with backlog.holding():
+            yield
+        if backlog.postponed > before:  # frees were held back too, so the pool grew
+            self.trim()
 
     def flush(self) -> None:
         if self._call.backlog.calls:
