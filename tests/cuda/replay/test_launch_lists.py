@@ -355,10 +355,7 @@ def test_a_replay_times_each_pass_with_few_launches_for_that(any_gpu):
             net.eval(networks.batch(GPU), networks.SEED)
             seconds, numbers = time.perf_counter() - started, range(first, history.count + 1)
             markers.append(sum(history.launch(k).kernel is timestamp_marker for k in numbers))
-    times = {
-        (one.layer, one.direction): one.time
-        for one in debugger.trace.readings(RUNS)
-    }
+    times = {(one.layer, one.direction): one.time for one in debugger.trace.readings(RUNS)}
     assert markers[-1] < markers[1] / 2
     assert min(times.values()) >= 0 < times["conv1", "forward"]
     assert sum(times.values()) < seconds
