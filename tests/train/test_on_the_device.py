@@ -7,6 +7,9 @@ import vlnn
 from tests.cuda.dry import compile_checked, dry_gpu
 from tests.train.toys import make_imdb, train
 from vlnn import solver
+from vlnn.cuda.jit.arguments import PROLOGUE
+from vlnn.cuda.runtime.faults import foreign_marker
+from vlnn.train.solvers import sgd
 
 pytestmark = pytest.mark.usefixtures("dry")
 
@@ -38,7 +41,14 @@ def test_the_kernels_compile_and_float32_updates_stay_in_float32():
     with dry_gpu() as driver:
         for name in (None, *solver.__all__):
             train("simple", solver=name, gpus=[1], numEpochs=1)
-    variants = {launch.kernel.name: launch[:2] for launch in driver.launches}
+        for name in solver.__all__:  # on its own, an update is not a multi-tensor kernel
+            getattr(solver, name)(x := vlnn.gpuArray(np.ones(4, np.float32)), 0, x)
+        sgd(x, 0, x)
+    variants = {
+        (launch.kernel.name, *launch.kernel.variant): launch[:2] for launch in driver.launches
+    }
+    in_prologue = compile_checked(foreign_marker, (*PROLOGUE, int), (9, 0))[0].count(".f64")
     for name in ("sgd", "adam", "adagrad_rmsprop", "adadelta"):
-        assert ".f64" not in compile_checked(*variants[name], (9, 0))[0]
-    assert compile_checked(*variants["class_errors"], (9, 0))[1]
+        for key in (name,), ("multi_tensor", name):
+            assert compile_checked(*variants[key], (9, 0))[0].count(".f64") == in_prologue
+    assert compile_checked(*variants["class_errors",], (9, 0))[1]

@@ -170,7 +170,7 @@ class Watcher(Hook):
         return run
 
     def _before_pass(self, step: Step) -> _Run:
-        if self._snapshotter is not None:
+        if self._snapshotter is not None and (step.node.foreign or self._snapshotter.is_behind):
             call_eagerly(self._snapshotter.advance, step.node.foreign)
         run = self._run_of(step)
         step.phase = run.phase

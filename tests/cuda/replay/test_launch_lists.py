@@ -4,6 +4,7 @@ import contextlib
 import gc
 import struct
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.devices import GPU
 from tests.ops import test_conformance as conformance
 from vlnn import dagnn
 from vlnn.base.settings import settings
+from vlnn.base.site import Site, current
 from vlnn.cuda.array import empty
 from vlnn.cuda.drivers.protocol import DriverError
 from vlnn.cuda.jit.arguments import word_of
@@ -207,6 +209,17 @@ def test_a_buffer_that_a_call_has_seen_is_not_reused(any_gpu):
 
     result, _ = replayed(compute, GPU.put(data := random(16)))
     np.testing.assert_allclose(host(result), data * 3 + 3, rtol=1e-6)
+
+
+def test_a_replayed_op_holds_its_result_for_the_layer_that_called_it(dry_h100, replays):
+    x, results = empty((1 << 20,), np.float32), []
+    for k in range(RUNS):
+        with mock.patch.object(current, "site", Site(1, f"layer{k}", "forward")):
+            results = [vlnn.vl_nnrelu(x)]
+    with pytest.raises(vlnn.OutOfMemoryError) as caught:
+        empty((1 << 40,), np.float32)
+    assert replays
+    assert ("layer 'layer4', forward", results[0].nbytes) in caught.value.holders
 
 
 def test_a_word_is_found_among_the_packed_parameters():

@@ -43,6 +43,11 @@ class HostMirror:
         """Whether the last set arrived. If not, some of its arrays are those of the set before."""
         return bool(self._host[0])
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether `advance` has copies left to queue."""
+        return self._queued < len(self._copies)
+
     def add(self, array: Array) -> MirroredArray:
         array = dense(array)
         start = self._added[-1][1] if self._added else 1

@@ -45,6 +45,7 @@ class _Recorder:
         self._allocations: list[tuple[int, int]] = []  # for the next entry
         self._last_use: dict[int, int] = {}
         self._effects = current.effects
+        self._site = current.site  # the caller's, which is another in a replay
         # If two inputs share a buffer, an address does not show which of them a launch uses.
         self._repeatable = len(self._regions) + len(self._on_host) == len(inputs)
 
@@ -85,7 +86,8 @@ class _Recorder:
         return LaunchList(entries, len(self._origins), builder)
 
     def _enter(self, work: RecordedLaunch | EagerCall) -> None:
-        self._entries.append(Entry(work, current.op, current.site, tuple(self._allocations)))
+        site = None if current.site is self._site else current.site
+        self._entries.append(Entry(work, current.op, site, tuple(self._allocations)))
         self._allocations = []
 
     def _add_region(self, owner: Any, origin: int) -> int:

@@ -22,14 +22,18 @@ from vlnn.cuda.replay.launch_list import (
 from vlnn.cuda.runtime.device import gpu
 from vlnn.cuda.runtime.faults import LaunchRecord, timestamp_marker
 from vlnn.cuda.runtime.launch import queue
+from vlnn.cuda.runtime.memory import Request
 
 # Groups start short and double, since an idle GPU waits for the first one's allocations.
 _FIRST_GROUP, _LARGEST_GROUP = 4, 32
 
 
 class Group(NamedTuple):
-    # The op and site of its entries, with the regions that each allocates and their sizes.
-    allocations: list[tuple[str | None, Site | None, tuple[tuple[int, int], ...]]]
+    new: list[int]  # the regions to allocate
+    requests: list[Request]  # one for each of them
+    size: int  # of them all
+    op: str | None  # of its last entry
+    site: Site | None
     work: BoundLaunches | EagerCall
     records: list[LaunchRecord]  # none for an eager call
     frees: list[int]
@@ -87,32 +91,34 @@ def _parts(entries: list[Entry]) -> Iterator[list[Entry]]:
 
 
 def _group(entries: list[Entry]) -> Group:
-    named = [entry for entry in entries[:-1] if entry.allocations] + entries[-1:]
-    allocations = [(entry.op, entry.site, entry.allocations) for entry in named]
+    new = [region for entry in entries for region, _ in entry.allocations]
+    requests = [(size, entry.op, entry.site) for entry in entries for _, size in entry.allocations]
+    before = new, requests, sum(size for size, *_ in requests), entries[-1].op, entries[-1].site
     frees = [region for entry in entries for region in entry.frees]
     if isinstance(call := entries[0].work, EagerCall):
-        return Group(allocations, call, [], frees, set())
+        return Group(*before, call, [], frees, set())
     launches = [entry.work for entry in entries if isinstance(entry.work, RecordedLaunch)]
     # Addresses 0 and 1 are the breadcrumb and the number of the group's first launch.
     bound = gpu().driver.bind(
         [(one.node, [(0, 0, 0), (1, 1, k), *one.relocations]) for k, one in enumerate(launches)]
     )
     regions = {region for one in launches for region in one.regions}
-    return Group(allocations, bound, [one.record for one in launches], frees, regions)
+    return Group(*before, bound, [one.record for one in launches], frees, regions)
 
 
 def run_groups(
     groups: list[Group], owners: Owners, addresses: Addresses, iteration: int | None
 ) -> None:
-    device, outer, placed = gpu(), current.op, None
+    device, outer = gpu(), current.op
     try:
-        for allocations, work, records, frees, _ in groups:
-            for current.op, site, sizes in allocations:
-                if site is not placed and iteration is not None:
-                    current.site, placed = site and Site(iteration, *site[1:]), site
-                for region, size in sizes:
-                    owners[region] = device.allocate(size)
-                    addresses[region] = owners[region].address
+        for new, requests, size, op, site, work, records, frees, _ in groups:
+            if new:
+                buffers = device.allocate_each(requests, size)
+                for region in reversed(new):
+                    addresses[region], owners[region] = buffers[-1].address, buffers.pop()
+            current.op = op
+            if iteration is not None:
+                current.site = site and Site(iteration, *site[1:])
             if isinstance(work, EagerCall):
                 work.run(owners, addresses)
             else:
@@ -121,3 +127,5 @@ def run_groups(
                 owners[region] = None
     finally:
         current.op = outer
+        if iteration is not None and current.site:  # the pool may have set a recorded one
+            current.site = current.site._replace(iteration=iteration)

@@ -3,6 +3,7 @@
 import numbers
 import os
 import threading
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,7 +19,7 @@ from vlnn.cuda.limits import SIMULATED, Limits
 from vlnn.cuda.runtime.device_asserts import DeviceAsserts
 from vlnn.cuda.runtime.external_memory import ExternalMemory
 from vlnn.cuda.runtime.faults import LaunchHistory
-from vlnn.cuda.runtime.memory import BlockCounters, Buffer, GpuMemory, Pool
+from vlnn.cuda.runtime.memory import BlockCounters, Buffer, GpuMemory, Pool, Request
 
 
 class Gpu:
@@ -49,6 +50,14 @@ class Gpu:
             if now.checks == "paranoid":
                 return self.pool.allocate_with_redzones(size, now.memory)
             return self.pool.allocate(size, now.memory)
+        except DriverError as failure:
+            raise self.history.explain(failure) from None
+
+    def allocate_each(self, requests: Sequence[Request], total: int) -> list[Buffer]:
+        if self.external.ended or self.external.waiting:
+            self.release_external()
+        try:
+            return self.pool.allocate_each(requests, total, settings().memory)
         except DriverError as failure:
             raise self.history.explain(failure) from None
 

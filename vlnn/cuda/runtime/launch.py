@@ -12,13 +12,7 @@ from vlnn.base.errors import Error
 from vlnn.base.geometry import ceil_div
 from vlnn.base.settings import settings
 from vlnn.base.site import current
-from vlnn.cuda.drivers.protocol import (
-    BoundLaunches,
-    DriverError,
-    ExecutableGraph,
-    Function,
-    KernelNode,
-)
+from vlnn.cuda.drivers.protocol import DriverError, ExecutableGraph, Function, KernelNode
 from vlnn.cuda.jit.arguments import PROLOGUE, ArrayToken, expand, flatten
 from vlnn.cuda.jit.kernel import Kernel, of_width
 from vlnn.cuda.limits import BLOCK, MAX_BLOCKS_PER_SM, SIMULATED
@@ -68,7 +62,7 @@ def launch(kernel: Kernel, blocks: int, *args: Any, timestamp: DeviceView | None
     if checks == "paranoid":
         check_redzones_before(device, [array._owner for array in arrays])
     try:
-        queue(device, (record,), None, lambda given: function(blocks, given), values)
+        queue(device, (record,), None, function, values, blocks)
     finally:
         drop_derived(arrays)
     if checks != "launch":
@@ -85,10 +79,14 @@ def queue(
     device: Gpu,
     records: Sequence[LaunchRecord],
     iteration: int | None,
-    launches: BoundLaunches,
+    launches: Callable[..., None],
     values: list[Any],
+    blocks: int = 0,
 ) -> None:
-    """Number checked launches. The first two `values` get the breadcrumb and the first number."""
+    """Number and queue `BoundLaunches`, or a `Function` with its `blocks`, once they are checked.
+
+    The first two `values` get the breadcrumb's address and the first launch's number.
+    """
     history = device.history
     if history.fatal is not None:
         raise history.after_loss()
@@ -98,7 +96,7 @@ def queue(
         history.count += len(records)
         history.groups[first % HISTORY_LENGTH] = first, records, iteration, current.site
         try:
-            launches(values)
+            launches(blocks, values) if blocks else launches(values)
         except DriverError as failure:
             history.count = first + failure.position
             raise history.explain(failure, launching=True) from None

@@ -5,7 +5,7 @@ import sys
 import threading
 import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -26,6 +26,9 @@ _HUGE = 4 << 30
 
 REDZONE = 512  # bytes on each side of a guarded buffer
 POISON = 0xFFFADEAD  # a NaN in both float types, and not one that arithmetic makes
+
+Request = tuple[int, str | None, Site | None]
+"""A buffer's aligned size, and the op and site to name as its holder, if not the current site."""
 
 
 class GpuMemory(NamedTuple):
@@ -114,14 +117,24 @@ class Pool:
         size = size + -size % _ALIGNMENT or _ALIGNMENT
         with self._lock:
             if self._dead or self._deferred:
-                roomy = cap is None and self._in_use + size <= self._peak
-                self._collect(_COLLECTED_AT_ONCE if roomy else sys.maxsize)
+                self._collect_for(size, 1, cap)
             address = self._take(size, cap) or self._take_after_emptying(size, cap)
-            buffer = self._enter(kind(), address, size)
-            self._in_use += size
-            if self._in_use > self._peak:
-                self._peak = self._in_use
-        return buffer
+            return self._enter(kind(), address, size, current.op, current.site)
+
+    def allocate_each(
+        self, requests: Sequence[Request], total: int, cap: int | None
+    ) -> list[Buffer]:
+        """A quicker `allocate`, for `total` bytes in all. If it fails, `current` says where."""
+        buffers, here = [], current.site
+        with self._lock:
+            if self._dead or self._deferred:
+                self._collect_for(total, len(requests), cap)
+            for size, op, site in requests:
+                if (address := self._take(size, cap)) is None:
+                    current.op, current.site = op, site or here
+                    address = self._take_after_emptying(size, cap)
+                buffers.append(self._enter(Buffer(), address, size, op, site or here))
+        return buffers
 
     def allocate_uncounted(self, size: int) -> Buffer:
         """For a buffer's `derived`. It is held but not in use, since `empty` frees it."""
@@ -129,16 +142,21 @@ class Pool:
             self._collect()
             if (address := self._driver.allocate(size)) is None:
                 raise self._out_of_memory(size, None)
-            return self._enter(Buffer(), address, 0)
+            return self._enter(Buffer(), address, 0, current.op, current.site)
 
-    def _enter(self, buffer: Buffer, address: int, size: int) -> Buffer:
+    def _enter(
+        self, buffer: Buffer, address: int, size: int, op: str | None, site: Site | None
+    ) -> Buffer:
         allocation = _Allocation(buffer, self._on_death)
         buffer.address = allocation.address = address
         buffer.size = allocation.size = size
         buffer.number = self.count = self.count + 1
         buffer.derived, buffer.exported = None, False
-        allocation.op, allocation.site = current.op, current.site
+        allocation.op, allocation.site = op, site
         self._allocations[address] = allocation
+        self._in_use += size
+        if self._in_use > self._peak:
+            self._peak = self._in_use
         return buffer
 
     def drop_later(self, arrays: Iterable[DeviceView]) -> None:
@@ -194,6 +212,10 @@ class Pool:
             self._free_bytes -= size * len(addresses)
             for address in addresses:
                 self._driver.free(address)
+
+    def _collect_for(self, size: int, buffers: int, cap: int | None) -> None:
+        roomy = cap is None and self._in_use + size <= self._peak
+        self._collect(buffers * _COLLECTED_AT_ONCE if roomy else sys.maxsize)
 
     def _collect(self, most: int = sys.maxsize) -> None:
         del self._deferred[-most:]

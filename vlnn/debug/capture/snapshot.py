@@ -89,6 +89,10 @@ class Snapshotter:
         self._latest = weakref.ref(snapshot)
         return snapshot
 
+    @property
+    def is_behind(self) -> bool:
+        return self._mirror is not None and self._mirror.is_behind
+
     def advance(self, all_the_way: bool) -> None:
         """Continue the copies at each pass. They must finish before a user's code runs."""
         if self._mirror is not None:
