@@ -64,7 +64,9 @@ def test_the_kernels_compile_and_their_arguments_fit(dry, name):
         pytest.skip("the other tests run them")
     with dry.dry_gpu() as driver:
         updates(name, DTYPES, [3], MultiTensor())
-    for kernel, signature, _ in {one for one in driver.launches if "multi" in one.kernel.name}:
+    variants = {one for one in driver.launches if one.kernel.name == "multi_tensor"}
+    assert len(variants) == len(DTYPES)
+    for kernel, signature, _ in variants:
         report = dry.compile_checked(kernel, signature, dry.T4.capability)[2]
         assert " 0 bytes stack frame" in report
         assert struct.calcsize(struct_format(signature)) <= 4096

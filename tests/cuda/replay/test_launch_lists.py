@@ -126,16 +126,19 @@ def test_memory_that_is_neither_given_nor_returned_prevents_recording(dry_h100):
 
 
 def replayed(compute, x):
-    """A replay's result and allocations. Its peak must not pass that of the computation."""
-    schedule, peaks = Schedule(record_launches(lambda: compute(x), [x])[1]), []
+    """A replay's result and allocations. Its peak must be that without reuse and groups."""
+    launches, pool, peaks = record_launches(lambda: compute(x), [x])[1], device.gpu().pool, []
+    plainly = {"with_buffer_reuse": lambda same: same, "_FIRST_GROUP": 1, "_LARGEST_GROUP": 1}
+    with mock.patch.multiple("vlnn.cuda.replay.schedule", **plainly):
+        plain = Schedule(launches)
     gc.collect()  # arrays that earlier tests left would count towards the first peak
-    for run in compute, lambda x: schedule.run([x]):
+    for one in plain, Schedule(launches):
         result = None
         vlnn.gpu_memory(reset_peak=True)
-        before, result = device.gpu().pool.count, run(x)
-        buffers = device.gpu().pool.count - before
+        before, result = pool.count, one.run([x])
+        buffers = pool.count - before
         peaks.append(vlnn.gpu_memory().peak)
-    assert peaks[1] <= peaks[0]
+    assert peaks[0] == peaks[1]
     return result, buffers
 
 
