@@ -12,7 +12,7 @@ from vlnn.cuda.array import empty, zeros
 from vlnn.cuda.jit.arguments import Prepared
 from vlnn.cuda.jit.kernel import Item, Vectors, kernel
 from vlnn.cuda.lang.divisors import Divisor, divisor
-from vlnn.cuda.lang.indexing import Grid, divide, grid, locate, no_unroll, vector_width_for
+from vlnn.cuda.lang.indexing import Grid, divide, grid, int32, locate, no_unroll, vector_width_for
 from vlnn.cuda.lang.intrinsics import cuda, device_function
 from vlnn.cuda.lang.reductions import (
     EXCHANGE_BYTES,
@@ -25,7 +25,18 @@ from vlnn.cuda.lang.reductions import (
     next_power_of_two,
     resident_threads,
 )
-from vlnn.cuda.lang.vectors import as_float64, as_int64, fmax, like, number, where
+from vlnn.cuda.lang.vectors import (
+    advance,
+    as_float64,
+    as_int64,
+    fmax,
+    like,
+    load_strided,
+    number,
+    repeat,
+    store_strided,
+    where,
+)
 from vlnn.cuda.limits import Limits
 from vlnn.cuda.ops.pooling import sliding
 from vlnn.cuda.runtime.device import gpu
@@ -33,6 +44,7 @@ from vlnn.cuda.runtime.launch import launch_items
 
 _NOWHERE = 1 << 62
 _LEAST_PIXELS = 8  # for each member of a group
+_VECTORS_EACH = 4  # for each thread, in the derivative of an average
 
 
 class Windows(NamedTuple):
@@ -154,7 +166,8 @@ def max_pool_any_gradient(
 
 class Pixels(NamedTuple):
     geometry: PoolGeometry
-    grid: Grid
+    grid: Grid  # its `vectors` are the threads on a pixel
+    vectors: int  # in a pixel
     stride_y: Divisor
     stride_x: Divisor
 
@@ -168,24 +181,29 @@ def _covering(index: int, stride: Divisor, pad: int, window: int, outputs: int) 
 
 @kernel(blocks_per_sm=2)
 def average_pool_gradient(item: Item, pixels: Pixels, dy: Vectors, dx: Vectors) -> None:
+    """A thread takes several of a pixel's vectors, which share the search for its windows."""
     image, y, x, vector = locate(item, pixels.grid)
-    g, width = pixels.geometry, pixels.grid.vectors.value
+    g, width, step = pixels.geometry, pixels.vectors, pixels.grid.vectors.value
+    count = int32(divide(width - vector + step - 1, pixels.grid.vectors)[0])
     row, end = _covering(y, pixels.stride_y, g.pad_top, g.window_height, g.out_height)
     first, last = _covering(x, pixels.stride_x, g.pad_left, g.window_width, g.out_width)
-    total = like(dy, 0)
+    start = advance(dy, image * g.out_height * g.out_width * width + vector)
+    target = advance(dx, ((image * g.height + y) * g.width + x) * width + vector)
+    total = repeat(like(dy, 0), _VECTORS_EACH)
     while row < end:
         no_unroll()
         top, bottom = _extent(row, g.stride_y, g.pad_top, g.window_height, g.height)
-        line, column = like(dy, 0), first
+        line, column = like(total, 0), first
         while column < last:
             no_unroll()
             left, right = _extent(column, g.stride_x, g.pad_left, g.window_width, g.width)
-            derivative = dy[((image * g.out_height + row) * g.out_width + column) * width + vector]
-            line += derivative * _reciprocal(dy, (bottom - top) * (right - left))
+            source = advance(start, (row * g.out_width + column) * width)
+            derivatives = load_strided(source, _VECTORS_EACH, step, 0, count, 0)
+            line += derivatives * _reciprocal(dy, (bottom - top) * (right - left))
             column += 1
         total += line
         row += 1
-    dx[item] = total
+    store_strided(target, total, step, 0, count)
 
 
 def _plan_windows(
@@ -222,8 +240,9 @@ def _plan_forward(
 def _plan_average_backward(g: PoolGeometry, dtype: np.dtype) -> tuple[Any, ...]:
     vector_width = vector_width_for(g.channels, dtype)
     vectors = g.channels // vector_width
-    pixels = Pixels(g, grid(g.height, g.width, vectors), divisor(g.stride_y), divisor(g.stride_x))
-    count = g.batch * g.height * g.width * vectors
+    threads, strides = ceil_div(vectors, _VECTORS_EACH), (divisor(g.stride_y), divisor(g.stride_x))
+    pixels = Pixels(g, grid(g.height, g.width, threads), vectors, *strides)
+    count = g.batch * g.height * g.width * threads
     return average_pool_gradient, vector_width, count, Prepared(pixels)
 
 
