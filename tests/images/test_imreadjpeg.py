@@ -215,6 +215,7 @@ def test_packed_batches_share_no_memory(tmp_path, device):
 @pytest.mark.parametrize("room", [5000, 1 << 20], ids=["some", "all"])
 def test_planning_ahead_changes_no_image_and_no_warning(files, tmp_path, monkeypatch, room):
     monkeypatch.setattr(imreadjpeg, "_BYTES_READ_AHEAD", room)
+    monkeypatch.setattr(parallel, "_HEAD_START_ITEMS", 1000)
     monkeypatch.setattr(parallel, "_HEAD_START_SECONDS", 60)
     random, whole = np.random.default_rng(2), files[0].read_bytes()
     for k in range(150):

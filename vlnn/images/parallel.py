@@ -13,8 +13,8 @@ Task = Callable[[], Any]
 
 _MOST_THREADS = 64
 _SHARED_WITH_CALLER = 8  # from so many threads on, a caller that prepares counts as one of them
-_HEAD_START_SECONDS = 1.5e-3  # enough to prepare an image or two for each of 16 threads
-_POLL_SECONDS = 1e-3
+_HEAD_START_ITEMS, _HEAD_START_SECONDS = 20, 1.5e-3  # prepared before 16 threads start, at most
+_POLL_SECONDS = 3e-4
 _PENDING = object()
 
 
@@ -58,22 +58,22 @@ class Reading:
         wanted = thread_count() if threads is None else threads
         if prepare:
             wanted -= wanted >= _SHARED_WITH_CALLER
-            self._prepare(prepare, until=perf_counter() + _HEAD_START_SECONDS)
+            self._prepare(prepare, _HEAD_START_ITEMS, perf_counter() + _HEAD_START_SECONDS)
         count = int(max(1, min(wanted, len(items), _MOST_THREADS)))
         self._workers = [_pool().submit(self._work) for _ in range(count)]
         if prepare:
             try:
-                self._prepare(prepare, until=math.inf)
+                self._prepare(prepare, len(items), math.inf)
             except BaseException:
                 self.cancel()
                 raise
 
-    def _prepare(self, prepare: Callable[[int], Task | None], until: float) -> None:
+    def _prepare(self, prepare: Callable[[int], Task | None], most: int, until: float) -> None:
         while entry := _first(self._waiting):
             k, plain = entry
             task = prepare(k)
             self._ready.append((k, task or plain))
-            if task is None or perf_counter() > until:
+            if task is None or len(self._ready) >= most or perf_counter() > until:
                 return
 
     def _work(self) -> None:

@@ -15,7 +15,7 @@ import argparse
 import contextlib
 import itertools
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from tqdm import tqdm
@@ -28,6 +28,7 @@ from vlnn.cli.run.batches import Evaluator, batches
 from vlnn.cli.run.inputs import ARRAY_FILES, Item, Reader, Source, find_images, paired
 from vlnn.cli.run.job import Job, Outcome, Record
 from vlnn.cli.run.maps import Output, Renderer, ResidualError
+from vlnn.cli.run.read_ahead import ReadAhead
 from vlnn.cli.terminal import FAILURE, SUCCESS, complain, say, say_json
 from vlnn.dagnn import DagNN, UnknownLayer
 from vlnn.dagnn.inference import Inference, first_input, inference, is_loss, outputs_before
@@ -192,7 +193,7 @@ def _lines(record: Record) -> Iterator[str]:
             yield f"  {name}: {dims(output['size'])}, from {low:.4g} to {high:.4g}{written}"
 
 
-def _process(found: list[Item], reader: Reader, job: Job, args: argparse.Namespace) -> list[Record]:
+def _process(found: ReadAhead, job: Job, args: argparse.Namespace) -> list[Record]:
     """Reading, evaluating and reporting overlap. Results are printed as they come."""
     records: list[Record] = []
 
@@ -210,11 +211,12 @@ def _process(found: list[Item], reader: Reader, job: Job, args: argparse.Namespa
 
     with (
         tqdm(total=len(found), unit="image", disable=None, leave=False) as bar,
-        contextlib.closing(reader.read_all(found, args.batch)) as items,
+        contextlib.closing(found.items()) as items,
         ThreadPoolExecutor(1) as reporter,
     ):
         job.evaluator.progress = lambda done, total: bar.set_postfix_str(f"tile {done}/{total}")
-        reported = reporter.submit(report, [])
+        reported: Future[None] = Future()
+        reported.set_result(None)  # the reporter's thread must not start before the readers fork
         for batch in batches(items, job.evaluator, args.batch):
             outcomes = job.evaluate(batch)
             reported.result()
@@ -282,7 +284,7 @@ def execute(args: argparse.Namespace) -> int:
     for path, reason in skipped.items():
         complain("note", f"skipped {path}: {reason}")
     try:
-        records = _process(found, reader, job, args)
+        records = _process(ReadAhead(reader, found, args.batch, device), job, args)
     except ResidualError as error:
         raise ArgumentError(f"{error}.{overrides.alternatives(args, _RESIDUALS)}") from None
     saved = job.archive.write() if job.archive else {}

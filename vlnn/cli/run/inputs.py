@@ -1,10 +1,7 @@
 """Reading the network's inputs from the paths on the command line."""
 
-import itertools
-import math
-from collections import defaultdict, deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,20 +11,18 @@ from matlab_compat import rgb2ycbcr
 from matlab_compat.images.read import EXTENSIONS
 from vlnn.base.errors import ArgumentError, Error, ModelFileError, ShapeError
 from vlnn.cli.models import read_arrays
-from vlnn.cuda.runtime.staging import staging_arrays
 from vlnn.dagnn import DagNN, ROIPooling
 from vlnn.dagnn.text import dims
 from vlnn.images.folders import Search
 from vlnn.images.preprocess import Preprocessing, as_image, stack
 
 ARRAY_FILES = (".npy", ".npz", ".mat")
-_FEWEST_HELD, _MOST_HELD, _PIXELS_HELD = 4, 256, 1 << 24  # in images that are read ahead
 
 Source = Path | float
 
 
 class Item(NamedTuple):
-    """One image to run, with its other inputs. `Reader` fills the fields from `pixels` on."""
+    """One image to run, with its other inputs. Reading fills the fields from `pixels` on."""
 
     file: Path
     name: Path  # within the folder that it was found in
@@ -91,60 +86,28 @@ class Reader:
         self, net: DagNN, image: str, steps: Mapping[str, Preprocessing], luminance: bool
     ) -> None:
         self._steps, self._image_steps, self._luminance = steps, steps[image], luminance
-        self._device = net.device
+        own = steps[image]
+        self.dtype = own.dtype
+        self.size = own.size if len(steps) == 1 else ()  # empty if an item may be of any size
+        is_fixed = own.size and not (own.shorter_side or luminance)
+        self.shape = (*own.size, own.channels) if is_fixed and own.channels else ()  # of `pixels`
         pools = (layer for layer in net.layers if isinstance(layer.block, ROIPooling))
         self._regions = {name for layer in pools for name in layer.inputs[1:]}
 
-    def read_all(self, items: list[Item], batch: int) -> Generator[Item, None, None]:
-        """The items in order, with their values or an error. Reading runs ahead on threads."""
-        from vlnn.cpu.threads import thread_count
-
-        size = self._image_steps.size if len(self._steps) == 1 else ()
-        held = _PIXELS_HELD // math.prod(size) if size else 0  # else any image may be huge
-        held = min(max(held, _FEWEST_HELD), _MOST_HELD)
-        threads = min(thread_count(), held)
-        each = max(min(held, len(items)) // (4 * threads), 1)  # larger tasks take the GIL less
-        pool, pending = ThreadPoolExecutor(threads), deque[Future[list[Item]]]()
-        placed = self._with_slots(items, min(batch, held))
+    def attempt(self, item: Item, out: np.ndarray | None = None) -> Item:
+        """The item with its values, or with an error. `out` needs a `shape`."""
         try:
-            while task := list(itertools.islice(placed, each)):
-                pending.append(pool.submit(list, map(self._attempt, task)))
-                if len(pending) * each > held:
-                    yield from pending.popleft().result()
-            while pending:
-                yield from pending.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-    def _with_slots(self, items: list[Item], count: int) -> Iterator[Item]:
-        """If the images all get one shape, each run of `count` is read into one array."""
-        steps = self._image_steps
-        is_fixed = steps.size and steps.channels and not (steps.shorter_side or self._luminance)
-        if not is_fixed or count * math.prod(steps.size) > _PIXELS_HELD:
-            yield from items
-            return
-        shape = min(count, len(items)), *steps.size, steps.channels or 0
-        is_pinned = self._device == "gpu" and steps.dtype == np.float32
-        pinned = staging_arrays(shape) if is_pinned else None
-        for first in range(0, len(items), count):
-            block = next(pinned) if pinned else np.empty(shape, steps.dtype)
-            for k, item in enumerate(items[first : first + count]):
-                yield item._replace(slot=(block, k))
-
-    def _attempt(self, item: Item) -> Item:
-        try:
-            return item if item.error else self._read(item)
+            return item if item.error else self._read(item, out)
         except ModelFileError as error:
             return item._replace(error=str(error))
         except (Error, MemoryError) as error:
             return item._replace(error=f"{item.file}: {str(error) or 'out of memory'}")
 
-    def _read(self, item: Item) -> Item:
+    def _read(self, item: Item, out: np.ndarray | None) -> Item:
         image, steps = as_image(item.file), self._image_steps
         others = {name: self._other(name, item.sources[name], image) for name in item.sources}
         item = item._replace(others=others, stored=image.dtype)
         if not (self._luminance and image.shape[2] == 3 and (image != image[:, :, :1]).any()):
-            out = None if item.slot is None else item.slot[0][item.slot[1]]
             return item._replace(pixels=steps(image, out))
         white = steps.white or 1
         luma, chroma = np.split(rgb2ycbcr(steps.levels(image) / white), [1], axis=2)
