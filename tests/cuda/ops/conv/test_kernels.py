@@ -295,13 +295,14 @@ def spread_operands(g, spread, kind):
     def scales(count):
         return rng.permutation(np.geomspace(spread**-0.5, spread**0.5, count))
 
-    channels, filters, columns = scales(g.channels), scales(g.filters), scales(g.width)[:, None]
+    depths, filters, columns = scales(f.shape[-1]), scales(g.filters), scales(g.width)[:, None]
+    channels = np.tile(depths, g.groups)
     if kind == "channels":
-        x, f, dy = x * channels, f / channels * filters[:, None, None, None], dy / filters
+        x, f, dy = x * channels, f / depths * filters[:, None, None, None], dy / filters
     elif kind == "pixels":
         x, dy = x * columns, dy / columns
     elif kind == "constant":  # rounding errors do not cancel
-        x, f, dy = (x * 0 + 1) * channels, (f * 0 + 1) / channels, dy * 0 + 1
+        x, f, dy = (x * 0 + 1) * channels, (f * 0 + 1) / depths, dy * 0 + 1
     elif kind == "masked":  # the huge pixels have no derivative
         x, dy = x * columns, dy * (columns < 1)
     else:  # zeros pick the small values out
@@ -326,6 +327,24 @@ def test_every_result_is_accurate_however_the_scales_differ(use, method, precisi
                 error = np.abs(compute(g, direction, *arrays) - want[direction])
             ordinary = (size[direction] > 1e-30) & (size[direction] < 1e36)
             assert (error <= limit * size[direction])[ordinary].all(), (spread, direction)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["channels", "sparse"])
+@pytest.mark.parametrize(("direction", "g"), [case for case in FEW_COLUMNS if case[0] != "wgrad"])
+@pytest.mark.parametrize("method", TENSOR_METHODS)
+def test_blocks_of_pixels_are_accurate_up_to_the_edge_of_the_image(method, direction, g, kind):
+    arrays = x, f, dy = spread_operands(g, 1e12, kind)
+    want = cases.expected(g, *arrays)[direction]
+    size = cases.expected(g, *map(np.abs, arrays))[direction]
+    target = plan.Target(vlnn.gpuDevice(), 4, "float32", 1 << 28, method)
+    products = multi_pixel_gemms(g, direction, (32, 64, 128))
+    assert products
+    for gemm in products:
+        plans = plan.candidates(gemm, direction, target)
+        for chosen in (min(plans), max(plans, key=lambda one: one.split_k)):
+            got = run_plan(gemm, chosen, target, x if direction == "fprop" else dy, f, want.shape)
+            assert (np.abs(got - want) <= 1e-5 * size).all(), chosen
 
 
 REUSING = [

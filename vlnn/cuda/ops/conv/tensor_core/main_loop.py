@@ -91,8 +91,8 @@ def tensor_core_kernel(
     convert_second_row = fragments.reusing_converter(tile)
     accumulate, finish_totals = fragments.accumulator(tile, scaling)
     prefetch_residual, store_tile = store.prefetcher(tile), store.storer(tile, stores)
-    update_bounds, repair = underflow.bounds_updater(tile), underflow.repairer(tile, block_m)
-    find_suspects = underflow.suspect_finder(tile)
+    update_bounds, find_suspects = underflow.bounds_updater(tile), underflow.suspect_finder(tile)
+    repair = underflow.repairer(tile, block_m, masks_taps=scaling == "each step, or skip")
     is_scaled, is_hopper = scaling != "never", method == "wgmma"
     stage_bytes, coordinates_at = tile.stage_bytes, tile.coordinates_at
     my_columns, my_products = tile.columns // 4, tile.columns // 2

@@ -256,7 +256,15 @@ def _recompute(
     return suspects != 0
 
 
-def repairer(tile: PackedTile, block_m: int) -> Any:
+@device_function
+def _stored(out: Matrix, first_row: int, first_column: int, lane: int) -> int:
+    """A bit for each result of a 2x4 block that lies inside the image."""
+    row = locate32(out.rows, first_row + (lane >> 2 & 1))
+    column = locate32(out.columns, first_column + (lane & 3))
+    return _ballot(inside(out, row[1] + column[1], row[2] + column[2]))
+
+
+def repairer(tile: PackedTile, block_m: int, masks_taps: bool) -> Any:
     """repair(total, bounds, suspects, gemm, schedule, the work tile, the addresses of A and B)."""
     blocks, block_n, find_thresholds = tile.columns // 16, tile.columns, _threshold_finder(tile)
 
@@ -287,6 +295,8 @@ def repairer(tile: PackedTile, block_m: int) -> Any:
                 schedule.first_column + column_tile * block_n + 16 * u + 4 * (lane & 3),
             )
             in_block = _word_from_lane(suspects >> 8 * u, lane) & 0xFF
+            if masks_taps:  # a block of pixels may overhang the image, where its results are zero
+                in_block &= _stored(gemm.out, block[3], block[4], thread & 31)
             replaced = _recompute(sums, thresholds, in_block, gemm, schedule, block)
             # A branch on the lane would make ptxas keep nothing in uniform registers.
             suspects &= ~(np.int64(_select_word(thread & 31, lane, 0xFF, 0)) << 8 * u)
