@@ -85,6 +85,10 @@ def test_a_multi_pixel_gemm_writes_the_whole_result_once(g):
             got, writes = evaluate([gemm], *sources[direction], gemm.partials * want.size)
             np.testing.assert_allclose(got.reshape(-1, *want.shape).sum(0), want, atol=1e-12)
             assert (writes == 1).all()
+            if gemm.masks_taps:
+                reached = want[:, : max(gemm.reached_height, 0), : max(gemm.reached_width, 0)]
+                assert np.count_nonzero(reached) == np.count_nonzero(want)
+                assert direction == "fprop" or not reached.size or reached[:, -1, -1].all()
 
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)

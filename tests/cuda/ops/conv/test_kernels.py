@@ -197,6 +197,7 @@ FEW_COLUMNS = [
     ("fprop", cases.geometry((23, 19, 144, 2), (3, 5, 72, 6), stride=(2, 1), pad=1)),
     ("dgrad", cases.geometry((23, 19, 3, 2), (3, 3, 3, 64), pad=1)),
     ("dgrad", cases.geometry((35, 31, 3, 2), (11, 11, 3, 96), stride=4)),
+    ("dgrad", cases.geometry((35, 31, 3, 2), (11, 11, 3, 64), stride=4, pad=(1, 0, 2, 0))),
     ("wgrad", cases.geometry((24, 20, 64, 2), (3, 3, 64, 3), pad=1)),
     ("wgrad", cases.geometry((24, 20, 3, 2), (7, 7, 3, 16), stride=2, pad=3)),
 ]

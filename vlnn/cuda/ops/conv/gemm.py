@@ -107,6 +107,8 @@ class Gemm(NamedTuple):
     partials: int = 1  # whole results that it writes one after another, to be summed
     masks_taps: int = 0  # whether a column must skip the taps that lie outside its filter
     is_wgrad: int = 0
+    reached_height: int = 0  # with `masks_taps`: the part of the result that any tap reaches
+    reached_width: int = 0
 
     @property
     def mnk(self) -> tuple[int, int, int]:
@@ -203,8 +205,10 @@ def _fprop(g: ConvGeometry, down: int = 1, across: int = 1) -> Gemm:
         _patch(down, across, filters),
         _Digit(g.groups, _CHANNEL, filters),
     )
-    out_size, masks_taps = math.prod(g.output_shape), int(down * across > 1)
-    return Gemm(inputs, weights, outputs, g.groups, out_size, masks_taps=masks_taps)
+    gemm = Gemm(inputs, weights, outputs, g.groups, math.prod(g.output_shape))
+    if down * across == 1:
+        return gemm
+    return gemm._replace(masks_taps=1, reached_height=g.out_height, reached_width=g.out_width)
 
 
 def _wgrad(g: ConvGeometry, down: int = 1, across: int = 1) -> Gemm:
@@ -319,7 +323,12 @@ def gemms(g: ConvGeometry, direction: Direction) -> list[Gemm]:
 def _multi_pixel_dgrad(g: ConvGeometry, down: int, across: int) -> Gemm:
     vertical = _merged_phases(g.height, g.filter_height, g.stride_y, g.pad_top, down)
     horizontal = _merged_phases(g.width, g.filter_width, g.stride_x, g.pad_left, across)
-    return _dgrad(g, vertical, horizontal)._replace(out_size=math.prod(g.input_shape), masks_taps=1)
+    return _dgrad(g, vertical, horizontal)._replace(
+        out_size=math.prod(g.input_shape),
+        masks_taps=1,
+        reached_height=min((g.out_height - 1) * g.stride_y + g.filter_height - g.pad_top, g.height),
+        reached_width=min((g.out_width - 1) * g.stride_x + g.filter_width - g.pad_left, g.width),
+    )
 
 
 _MULTI_PIXEL: dict[Direction, Callable[[ConvGeometry, int, int], Gemm]] = {

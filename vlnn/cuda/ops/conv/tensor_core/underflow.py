@@ -257,11 +257,12 @@ def _recompute(
 
 
 @device_function
-def _stored(out: Matrix, first_row: int, first_column: int, lane: int) -> int:
-    """A bit for each result of a 2x4 block that lies inside the image."""
-    row = locate32(out.rows, first_row + (lane >> 2 & 1))
-    column = locate32(out.columns, first_column + (lane & 3))
-    return _ballot(inside(out, row[1] + column[1], row[2] + column[2]))
+def _reached(gemm: Gemm, first_row: int, first_column: int, lane: int) -> int:
+    """A bit for each result of a 2x4 block that lies inside the image, within reach of a tap."""
+    row = locate32(gemm.out.rows, first_row + (lane >> 2 & 1))
+    column = locate32(gemm.out.columns, first_column + (lane & 3))
+    y, x = row[1] + column[1], row[2] + column[2]
+    return _ballot(inside(gemm.out, y, x) & (y < gemm.reached_height) & (x < gemm.reached_width))
 
 
 def repairer(tile: PackedTile, block_m: int, masks_taps: bool) -> Any:
@@ -295,8 +296,8 @@ def repairer(tile: PackedTile, block_m: int, masks_taps: bool) -> Any:
                 schedule.first_column + column_tile * block_n + 16 * u + 4 * (lane & 3),
             )
             in_block = _word_from_lane(suspects >> 8 * u, lane) & 0xFF
-            if masks_taps:  # a block of pixels may overhang the image, where its results are zero
-                in_block &= _stored(gemm.out, block[3], block[4], thread & 31)
+            if masks_taps:  # the others are exactly zero, so they would all be summed to the end
+                in_block &= _reached(gemm, block[3], block[4], thread & 31)
             replaced = _recompute(sums, thresholds, in_block, gemm, schedule, block)
             # A branch on the lane would make ptxas keep nothing in uniform registers.
             suspects &= ~(np.int64(_select_word(thread & 31, lane, 0xFF, 0)) << 8 * u)
